@@ -1,0 +1,102 @@
+"""Real servers, shared among a module's tests, with a fresh table for each test.
+
+    @pytest.mark.layouts(1, 3, "peers")       # the default is 1 and 3 shards
+    @pytest.mark.table(kind="prioritized", capacity=30)
+    def test_something(server, table, actor, learner): ...
+
+`table` is the table's name. Its options come from the `table` marks, the closest winning, and from
+the test's `kind` parameter if it has one. A test that stops or kills shards starts its own.
+"""
+
+import contextlib
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from replay_client import Actor, Learner  # noqa: E402
+from replay_server import Server, Table  # noqa: E402
+from tests.support import PeerCluster  # noqa: E402
+
+SEED = 7
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "table(**options): the options of the test's own table")
+    config.addinivalue_line("markers", "layouts(*layouts): shard counts, or 'peers', to run on")
+    config.addinivalue_line("markers", "torch: needs PyTorch")
+
+
+def pytest_generate_tests(metafunc):
+    if "layout" in metafunc.fixturenames:
+        mark = metafunc.definition.get_closest_marker("layouts")
+        metafunc.parametrize("layout", mark.args if mark else (1, 3))
+
+
+def table_options(test):
+    options = {"capacity": 30_000}
+    for mark in reversed(list(test.iter_markers("table"))):
+        options |= mark.kwargs
+    if "kind" in test.callspec.params:
+        options["kind"] = test.callspec.params["kind"]
+    return options
+
+
+class ModuleServers(contextlib.ExitStack):
+    """One server for each layout, started on first use with the tables of all its tests."""
+
+    def __init__(self, tests, directory):
+        super().__init__()
+        self.table_names = {test: f"table{number}" for number, test in enumerate(tests)}
+        self._directory = directory
+        self._running = {}
+
+    def get(self, layout):
+        if layout not in self._running:
+            self._running[layout] = self.enter_context(self._start(layout))
+        return self._running[layout]
+
+    def _start(self, layout):
+        tables = {
+            name: table_options(test)
+            for test, name in self.table_names.items()
+            if test.callspec.params["layout"] == layout
+        }
+        if layout == "peers":
+            return PeerCluster(tables, self._directory, shards=3)
+        return Server(
+            [Table(name, **options) for name, options in tables.items()], shards=layout, seed=SEED
+        )
+
+
+@pytest.fixture(scope="module")
+def module_servers(request, tmp_path_factory):
+    tests = [
+        test
+        for test in request.session.items
+        if test.path == request.path and "module_servers" in test.fixturenames
+    ]
+    with ModuleServers(tests, tmp_path_factory.mktemp("peers")) as servers:
+        yield servers
+
+
+@pytest.fixture
+def server(module_servers, layout):
+    return module_servers.get(layout)
+
+
+@pytest.fixture
+def table(module_servers, server, request):
+    return module_servers.table_names[request.node]
+
+
+@pytest.fixture
+def actor(server):
+    with Actor(server.address) as actor:
+        yield actor
+
+
+@pytest.fixture
+def learner(server):
+    with Learner(server.address, seed=SEED) as learner:
+        yield learner

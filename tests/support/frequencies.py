@@ -1,0 +1,28 @@
+"""Pearson's test of drawn frequencies."""
+
+import numpy as np
+from scipy import stats
+
+# A right sampler fails one run in a million, so even an unseeded race can't make a test flaky.
+SIGNIFICANCE = 1e-6
+
+
+def chi_square_p_value(drawn, probabilities):
+    """How likely a fit this bad is, if the integer `i` is drawn with `probabilities[i]`.
+
+    The probabilities need not sum to 1. A draw of something impossible gives 0.
+    """
+    probabilities = np.asarray(probabilities, np.float64)
+    counts = np.bincount(np.asarray(drawn, np.int64), minlength=len(probabilities))
+    possible = np.flatnonzero(probabilities)
+    if counts[possible].sum() != len(drawn):
+        return 0.0
+    expected = probabilities[possible] / probabilities.sum() * len(drawn)
+    if expected.min() < 5:
+        raise ValueError(f"too few draws for the test: one bin expects {expected.min():.2g}")
+    return stats.chisquare(counts[possible], expected).pvalue if len(possible) > 1 else 1.0
+
+
+def assert_frequencies(drawn, probabilities):
+    p_value = chi_square_p_value(drawn, probabilities)
+    assert p_value > SIGNIFICANCE, f"the frequencies are off (p = {p_value:.3g})"
