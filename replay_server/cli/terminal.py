@@ -1,0 +1,25 @@
+"""Showing text that users chose, such as table names, without letting it steer the terminal."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Column, Table
+
+_WIDER_THAN_ANY_GRID = 100_000
+
+
+def printable(text: str) -> str:
+    """Spell out control characters as a Python literal would."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def print_grid(
+    labels: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[str]]
+) -> None:
+    """Print rows under headings: `labels` aligned left, then `figures` aligned right."""
+    columns = [*labels, *(Column(heading, justify="right") for heading in figures)]
+    grid = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        grid.add_row(*map(printable, row))
+    # Fitting the terminal would cut figures short.
+    Console(width=_WIDER_THAN_ANY_GRID, markup=False, emoji=False, highlight=False).print(grid)
