@@ -1,0 +1,50 @@
+# Every target sets up what it needs, in .venv. Choose the interpreter with PYTHON=python3.12.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The code generator needs an old protobuf, so it lives apart.
+PROTOC_VENV := .venv-protoc
+PROTOS_OUT ?= .
+
+.PHONY: help demo test lint protos clean
+
+help:
+	@echo "make demo     run shards, actors and a learner on this machine"
+	@echo "make test     run the tests"
+	@echo "make lint     check style, types and import rules"
+	@echo "make protos   generate the message classes from protos/"
+	@echo "make clean    remove the virtual environments"
+
+demo: $(VENV)/extra-demo
+	$(BIN)/replay-server demo
+
+test: $(VENV)/extra-test
+	$(BIN)/pytest -n 2 --dist loadfile -m "not torch and not slow and not netns"
+
+lint: $(VENV)/extra-lint $(VENV)/extra-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Code from a newer generator refuses to load beside the oldest protobuf that we allow.
+protos: $(PROTOC_VENV)/installed
+	$(PROTOC_VENV)/bin/python -m grpc_tools.protoc -Ireplay_client/wire=protos \
+		--python_out=$(PROTOS_OUT) --pyi_out=$(PROTOS_OUT) replay_client/wire/replay.proto
+
+clean:
+	rm -rf .venv .venv-*
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "Python 3.11 or newer is needed: name one with PYTHON=..." >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/extra-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	@touch $@
+
+$(PROTOC_VENV)/installed:
+	$(PYTHON) -m venv $(PROTOC_VENV)
+	$(PROTOC_VENV)/bin/pip install --quiet grpcio-tools==1.62.3 "setuptools<80"
+	@touch $@

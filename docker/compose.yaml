@@ -1,0 +1,53 @@
+# A server with two shards, three actors on CartPole, and a learner:
+#
+#   export REPLAY_TOKEN=$(python3 -c 'import secrets; print(secrets.token_hex())')
+#   docker compose -f docker/compose.yaml up --build --exit-code-from learner
+name: replay
+
+x-build: &build
+  context: ..
+  dockerfile: docker/Dockerfile
+  args:
+    BASE: ${BASE:-python:3.12-slim}
+
+x-token: &token ${REPLAY_TOKEN:?set it to a secret of your choice}
+
+x-client: &client
+  build:
+    <<: *build
+    target: demo
+  init: true
+  environment:
+    REPLAY_ADDRESS: server:7531
+    REPLAY_TOKEN: *token
+  depends_on:
+    server:
+      condition: service_healthy
+
+services:
+  server:
+    build:
+      <<: *build
+      target: server
+    environment:
+      REPLAY_SHARDS: "2"
+      REPLAY_DATA_DIR: /data
+      REPLAY_TOKEN: *token
+    ports:
+      - 127.0.0.1:7531-7532:7531-7532  # One for each shard.
+    volumes:
+      - data:/data
+    restart: unless-stopped
+
+  actor:
+    <<: *client
+    command: [python, -m, replay_server.demo.actor]
+    deploy:
+      replicas: 3
+
+  learner:
+    <<: *client
+    command: [python, -m, replay_server.demo.learner]
+
+volumes:
+  data:

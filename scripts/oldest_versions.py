@@ -1,0 +1,9 @@
+"""Print the oldest version of each dependency that pyproject.toml allows, as pip constraints."""
+
+import tomllib
+from pathlib import Path
+
+pyproject = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))
+for requirement in pyproject["project"]["dependencies"]:
+    name, floor = requirement.split(">=")
+    print(f"{name}=={floor}")
