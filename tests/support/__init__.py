@@ -1,5 +1,7 @@
 """What the tests share. The fixtures are in tests/conftest.py."""
 
+from tests.support.checks import assert_identical, assert_names, map_leaves, raises_naming
+from tests.support.draws import draw, keys_and_chances
 from tests.support.episodes import KINDS, episode, write_episode
 from tests.support.frequencies import assert_frequencies, chi_square_p_value
 from tests.support.markdown import python_blocks, run_blocks
@@ -13,13 +15,19 @@ __all__ = [
     "ROOT",
     "PeerCluster",
     "assert_frequencies",
+    "assert_identical",
+    "assert_names",
     "chi_square_p_value",
+    "draw",
     "episode",
     "eventually",
     "free_port",
     "free_ports",
     "is_listening",
+    "keys_and_chances",
+    "map_leaves",
     "python_blocks",
+    "raises_naming",
     "run_blocks",
     "run_python",
     "start_python",
