@@ -1,0 +1,86 @@
+"""The client that writes experience."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from replay_client import limits
+from replay_client.client import Client
+from replay_client.data.schema import Schema, infer
+from replay_client.errors import InvalidInputError
+from replay_client.writing import bulk
+from replay_client.writing.outbox import Outbox
+from replay_client.writing.single_writer import SingleWriter
+from replay_client.writing.vector_writer import AUTORESET_MODES, VectorWriter
+from replay_client.writing.writer import Writer
+
+
+class Actor(Client[Outbox]):
+    """Checks and copies each value at its call, and sends it in the background, exactly once."""
+
+    def insert(self, table: str, item: Any, priority: Any = None) -> None:
+        """One item: arrays or scalars, nested in dicts, tuples or lists."""
+        outbox = self._outbox(table)
+        if priority is not None:
+            priority = outbox.magnitude(priority)
+        if outbox.pack_item is None:
+            outbox.settle_schema(False, lambda: Schema({"item": infer(item, "item")}))
+            assert outbox.pack_item is not None
+        row: list[bytes] = []
+        outbox.pack_item(item, row)
+        with outbox.lock:
+            outbox.item_rows += row
+            if priority is not None:
+                outbox.priority_stamps.append(outbox.stamp)
+                outbox.priority_values.append(priority)
+            outbox.stamp += 1
+            if outbox.stamp >= outbox.checkpoint_at:
+                outbox.checkpoint()
+
+    def insert_batch(self, table: str, batch: Any, priorities: Any = None) -> None:
+        """Many items, as one with a leading axis on every leaf."""
+        bulk.insert_batch(self._outbox(table), batch, priorities)
+
+    def insert_episode(
+        self, table: str, episode: Mapping[str, Any], priorities: Any = None
+    ) -> None:
+        """`obs` has T+1 rows; `action`, `reward`, `terminated`, `truncated` and `extras` have T.
+
+        An episode whose last step has neither flag is kept as truncated.
+        """
+        bulk.insert_episode(self._outbox(table), episode, priorities)
+
+    def writer(
+        self,
+        table: str,
+        *,
+        num_envs: int | None = None,
+        autoreset: Literal["next_step", "same_step", "disabled"] | None = None,
+        priority_lag: int = 0,
+    ) -> Writer:
+        """A writer of episodes: for one environment, or for `num_envs` with a leading axis.
+
+        With `priority_lag`, a call's priority is for the step that many calls ago.
+        """
+        lag = limits.whole_number("priority_lag", priority_lag, 0, limits.MAX_VIEW_LENGTH)
+        if num_envs is None:
+            if autoreset is not None:
+                raise InvalidInputError("autoreset is for vector environments: give num_envs too")
+            return SingleWriter(self, self._outbox(table), lag)
+        count = limits.whole_number("num_envs", num_envs, 1, limits.MAX_ENVIRONMENTS)
+        limits.within("priority_lag times num_envs", lag * count, limits.MAX_AWAITED_STEPS)
+        if autoreset not in AUTORESET_MODES:
+            raise InvalidInputError(
+                f"with num_envs, autoreset must be one of {AUTORESET_MODES}, as the environment's "
+                f"metadata['autoreset_mode'] says; got {autoreset!r}"
+            )
+        return VectorWriter(self, self._outbox(table), count, autoreset, lag)
+
+    def _outbox(self, table: str) -> Outbox:
+        outbox = self._current.links.get(table) if type(table) is str else None
+        if outbox is None or outbox.attention:
+            session = self._session
+            outbox = session.link(
+                table, lambda cluster: Outbox(session, cluster, table), session.patience()
+            )
+            outbox.attend()
+        return outbox

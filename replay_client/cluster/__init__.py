@@ -1,0 +1,1 @@
+"""Finding the shards, staying connected to them, and waiting for them."""

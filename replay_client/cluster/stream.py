@@ -1,0 +1,146 @@
+"""A long stream to one shard, which reconnects and resends by itself."""
+
+import collections
+import queue
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from replay_client.cluster.patience import Patience
+from replay_client.cluster.shard import Shard
+from replay_client.errors import InvalidInputError, ReplayError
+from replay_client.limits import MIB
+from replay_client.wire import replay_pb2 as pb
+
+_BACKLOG_BYTES = 8 * MIB
+_REQUEST_OVERHEAD = 1024  # so that tiny requests are bounded too
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    payload: bytes
+    # What to send again if the connection breaks first, and how many steps or updates it holds.
+    lasting: bytes
+    count: int
+    # Called once, on the stream's thread: with the response, or with None if the connection broke.
+    answer: Callable[[Any], None] | None = None
+
+
+def refusal_error(refusal: pb.Refusal, prefix: str = "") -> ReplayError:
+    kind = InvalidInputError if refusal.code == pb.Refusal.INVALID else ReplayError
+    return kind(prefix + refusal.reason)
+
+
+class Stream:
+    """Requests are answered in order, and kept until they are."""
+
+    def __init__(
+        self, shard: Shard, method: str, opening: Any, report: Callable[[pb.Refusal], None]
+    ) -> None:
+        self.shard, self._method, self._report = shard, method, report
+        self._opening = opening.SerializeToString()
+        self._changed = threading.Condition(threading.Lock())
+        self._pending: collections.deque[Request] = collections.deque()
+        self._outgoing: queue.SimpleQueue[bytes | None] | None = None
+        self._closed = threading.Event()
+        self.sent = self._answered = self._bytes = self.unconfirmed = 0
+        self.fault: ReplayError | None = None  # why the shard turns this stream away
+        self._thread = threading.Thread(target=self._run, name=f"replay {method}", daemon=True)
+        self._thread.start()
+
+    @property
+    def full(self) -> bool:
+        return self._bytes > _BACKLOG_BYTES
+
+    def send(self, request: Request) -> None:
+        """Never blocks: callers wait while the stream is `full`."""
+        with self._changed:
+            self._pending.append(request)
+            self.sent += 1
+            self.unconfirmed += request.count
+            self._bytes += len(request.lasting) + _REQUEST_OVERHEAD
+            if self._outgoing is not None:
+                self._outgoing.put(request.payload)
+
+    def confirmed(self, sent: int) -> bool:
+        """Whether nothing is unconfirmed of the first `sent` requests."""
+        with self._changed:
+            waiting = zip(range(self._answered, sent), self._pending, strict=False)
+            return not any(request.lasting for _, request in waiting)
+
+    def wait(
+        self, done: Callable[[], bool], patience: Patience, why: Callable[[], str], unit: str
+    ) -> None:
+        while True:
+            answered = self._answered
+            if done():
+                return
+            if self.fault:
+                raise self.fault
+            patience.check_silent([self.shard], f": {self.unconfirmed:,} {unit} are unconfirmed")
+            patience.check(why)
+            with self._changed:
+                if answered == self._answered:
+                    self._changed.wait(patience.tick)
+
+    def close(self) -> None:
+        """The thread ends once the shard's channel is closed too."""
+        self._closed.set()
+
+    def join(self) -> None:
+        self._thread.join(timeout=5)
+
+    def _run(self) -> None:
+        pause = 0.02
+        while not self._closed.is_set():
+            outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+            outgoing.put(self._opening)
+            try:
+                call = self.shard.methods[self._method]
+                responses = call(iter(outgoing.get, None), metadata=self.shard.metadata)
+                next(responses)
+                pause = 0.02
+                self._opened(outgoing)
+                for response in responses:
+                    self._receive(response)
+            except grpc.RpcError as error:
+                self.fault = self.shard.failed(error)
+            except (ValueError, StopIteration):
+                pass  # the channel was closed, or the shard is stopping
+            outgoing.put(None)
+            self._broke()
+            self._closed.wait(pause)
+            pause = min(2 * pause, 0.5)
+
+    def _opened(self, outgoing: "queue.SimpleQueue[bytes | None]") -> None:
+        self.fault = None
+        self.shard.heard()
+        with self._changed:
+            self._outgoing = outgoing
+            for request in self._pending:
+                outgoing.put(request.payload)
+
+    def _receive(self, response: Any) -> None:
+        request = self._pending[0]
+        if request.answer is not None:
+            request.answer(response)
+        elif response.HasField("refusal"):
+            self._report(response.refusal)  # before a flush can see the request confirmed
+        with self._changed:
+            self._pending.popleft()
+            self._answered += 1
+            self.unconfirmed -= request.count
+            self._bytes -= len(request.lasting) + _REQUEST_OVERHEAD
+            self._changed.notify_all()
+
+    def _broke(self) -> None:
+        with self._changed:
+            self._outgoing = None
+            for request in self._pending:
+                if request.answer is not None:
+                    request.answer(None)
+                request.payload, request.answer = request.lasting, None
+            self._changed.notify_all()

@@ -1,0 +1,1 @@
+"""What clients and shards both know about data. Nothing here touches the network."""

@@ -1,0 +1,218 @@
+"""Schemas: how a table's values are nested, and the dtype and shape of each field."""
+
+import collections
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from dataclasses import field as dataclass_field
+from typing import Any
+
+import numpy as np
+
+from replay_client import limits
+from replay_client.data.arrays import ITEM_SIZES, Array, as_array, cast, dtype_named, name_of
+from replay_client.errors import InvalidInputError
+
+Key = str | int
+
+
+@dataclass(frozen=True)
+class Field:
+    """A leaf: one column of a table."""
+
+    path: str  # as a user would index it, such as obs['camera']
+    dtype: str
+    shape: tuple[int, ...]
+
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        return ITEM_SIZES[self.dtype] * math.prod(self.shape)
+
+    @property
+    def is_reward(self) -> bool:
+        return self.path.startswith("reward")
+
+    def conform(self, value: Any, lead: tuple[int, ...] = ()) -> Array:
+        """`value` in this field's dtype, checked to have its shape after the `lead` axes."""
+        if isinstance(value, Mapping):
+            raise InvalidInputError(f"{self.path}: expected an array, got a dict")
+        array = as_array(value, self.path)
+        if array.shape != lead + self.shape:
+            axis = f" (a leading axis of {lead[0]}, then {self.shape})" if lead else ""
+            raise InvalidInputError(
+                f"{self.path}: expected shape {lead + self.shape}{axis}, got {array.shape}"
+            )
+        if self.is_reward and array.dtype.kind in "biu":
+            return array.astype(np.float32)  # promised, even where it rounds
+        return cast(array, dtype_named(self.dtype), self.path)
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A dict, tuple or list."""
+
+    path: str
+    kind: str
+    keys: tuple[Key, ...]  # a dict's keys or a named tuple's fields; otherwise none
+    children: tuple["Nest", ...]
+    type_name: str = ""
+
+    def split(self, value: Any) -> Any:
+        """The values of this branch's children, in their order."""
+        if self.kind == "dict":
+            if isinstance(value, Mapping) and value.keys() == self._key_set:
+                return [value[key] for key in self.keys]
+            came = f"keys {list(value)}" if isinstance(value, Mapping) else type(value).__name__
+            raise InvalidInputError(
+                f"{self.path}: expected a dict with keys {list(self.keys)}, got {came}"
+            )
+        if not isinstance(value, tuple | list) or len(value) != len(self.children):
+            size = f" of {len(value)}" if isinstance(value, tuple | list) else ""
+            raise InvalidInputError(
+                f"{self.path}: expected a {self.kind} of {len(self.children)}, "
+                f"got {type(value).__name__}{size}"
+            )
+        names = getattr(value, "_fields", self.keys)
+        if self.keys and names != self.keys:
+            raise InvalidInputError(f"{self.path}: expected the fields {self.keys}, got {names}")
+        return value
+
+    def join(self, values: list[Any]) -> Any:
+        if self.kind == "dict":
+            return dict(zip(self.keys, values, strict=True))
+        if self.type_name:
+            return _named_tuple(self.type_name, self.keys)(*values)
+        return tuple(values) if self.kind == "tuple" else values
+
+    @functools.cached_property
+    def _key_set(self) -> frozenset[Key]:
+        return frozenset(self.keys)
+
+
+Nest = Field | Branch
+
+
+@functools.cache
+def _named_tuple(name: str, keys: tuple[str, ...]) -> Any:
+    made: Any = collections.namedtuple(name, keys, rename=True)  # type: ignore[misc]
+    # No module holds this class, so pickle needs to be told how to make it again.
+    made.__reduce__ = lambda self: (_remade, (name, keys, tuple(self)))
+    return made
+
+
+def _remade(name: str, keys: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    return _named_tuple(name, keys)(*values)
+
+
+def infer(value: Any, path: str, batched: bool = False, depth: int = 0) -> Nest:
+    """The nest of a first value. If `batched`, each leaf's first axis is not part of it."""
+    limits.within(f"{path}: levels of nesting", depth, limits.MAX_NESTING)
+    keys: tuple[Key, ...] = ()
+    if isinstance(value, Mapping):
+        kind, keys, values = "dict", tuple(_key(key, path) for key in value), list(value.values())
+    elif isinstance(value, tuple | list) and not (batched and _all_scalars(value)):
+        kind, values = "tuple" if isinstance(value, tuple) else "list", list(value)
+        keys = getattr(value, "_fields", ())
+    else:
+        array = as_array(value, path)
+        if batched and not array.ndim:
+            raise InvalidInputError(f"{path}: expected a leading axis, got a scalar")
+        dtype = "float32" if path.startswith("reward") else name_of(array.dtype)
+        return Field(path, dtype, array.shape[batched:])
+    limits.within(f"{path}: fields (np.asarray makes a list one)", len(values), limits.MAX_FIELDS)
+    children = tuple(
+        infer(child, child_path(path, key), batched, depth + 1)
+        for key, child in zip(keys or range(len(values)), values, strict=True)
+    )
+    type_name = type(value).__name__ if kind == "tuple" and keys else ""
+    return Branch(path, kind, keys, children, type_name)
+
+
+def child_path(path: str, key: Key) -> str:
+    return f"{path}[{key!r}]"
+
+
+def _all_scalars(values: Any) -> bool:
+    """In a batch such a list can only be the leading axis, since no scalar has one."""
+    return len(values) > 0 and all(
+        isinstance(v, int | float | complex | np.generic) for v in values
+    )
+
+
+def _key(key: object, path: str) -> Key:
+    if isinstance(key, str):
+        limits.within(f"{path}: characters in a key", len(key), limits.MAX_NAME_LENGTH)
+        return str.__str__(key)
+    if isinstance(key, int | np.integer) and not isinstance(key, bool) and abs(key) < 2**63:
+        return int(key)
+    raise InvalidInputError(f"{path}: dict keys must be strings or integers; got {key!r}")
+
+
+def fields_of(nest: Nest) -> Iterator[Field]:
+    if isinstance(nest, Field):
+        yield nest
+    else:
+        for child in nest.children:
+            yield from fields_of(child)
+
+
+def leaves(nest: Nest, value: Any) -> Iterator[tuple[Field, Any]]:
+    if isinstance(nest, Field):
+        yield nest, value
+    else:
+        for child, part in zip(nest.children, nest.split(value), strict=True):
+            yield from leaves(child, part)
+
+
+def flatten(nest: Nest, value: Any, lead: tuple[int, ...] = ()) -> list[Array]:
+    return [field.conform(leaf, lead) for field, leaf in leaves(nest, value)]
+
+
+def unflatten(nest: Nest, arrays: Iterator[Any]) -> Any:
+    if isinstance(nest, Field):
+        return next(arrays)
+    return nest.join([unflatten(child, arrays) for child in nest.children])
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Either {"item"}, or {"obs", "action", "reward"} and perhaps "extras", in that order."""
+
+    parts: dict[str, Nest]
+    fields: tuple[Field, ...] = dataclass_field(init=False, compare=False, repr=False)
+    numbers: dict[str, range] = dataclass_field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        fields: list[Field] = []
+        numbers = {}
+        for name, nest in self.parts.items():
+            first = len(fields)
+            fields += fields_of(nest)
+            numbers[name] = range(first, len(fields))
+        object.__setattr__(self, "fields", tuple(fields))
+        object.__setattr__(self, "numbers", numbers)
+        if not fields:
+            raise InvalidInputError("there is nothing to store: no array or scalar was given")
+        limits.within("fields", len(fields), limits.MAX_FIELDS)
+        for field in fields:
+            limits.within(f"{field.path}: axes", len(field.shape), limits.MAX_AXES)
+            longest = math.prod(filter(None, field.shape))  # bounded even beside an empty axis
+            limits.within(f"{field.path}: elements", longest, limits.MAX_ITEM_BYTES)
+        limits.within("bytes in one item", self.row_bytes, limits.MAX_ITEM_BYTES)
+
+    @property
+    def episodic(self) -> bool:
+        return "item" not in self.parts
+
+    @functools.cached_property
+    def obs_fields(self) -> int:
+        """How many of the first fields are the observation's."""
+        return len(self.numbers.get("obs", ()))
+
+    @functools.cached_property
+    def row_bytes(self) -> int:
+        return sum(field.row_bytes for field in self.fields)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{field.path} {field.dtype} {field.shape}" for field in self.fields)

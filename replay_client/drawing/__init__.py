@@ -1,0 +1,1 @@
+"""From Sample responses to a learner's batches."""

@@ -1,0 +1,128 @@
+"""Turns the shards' parts into batches, nested as the data went in."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replay_client.batch import Anneal, Batch
+from replay_client.data.arrays import Array, dtype_named, ranges
+from replay_client.data.chunks import Chunks
+from replay_client.data.drawn import Drawn, Label
+from replay_client.data.schema import Schema, unflatten
+from replay_client.errors import ReplayError
+from replay_client.views import Episodes, Transitions, View
+
+
+class Unweighted(NamedTuple):
+    """Weights come last, so that an `Anneal` counts the batches that the user really gets."""
+
+    data: Any
+    keys: Array
+    probabilities: Array
+
+    def weighted(self, beta: float | Anneal) -> Batch:
+        exponent = beta._advance() if isinstance(beta, Anneal) else beta
+        weights = (self.probabilities.min() / self.probabilities) ** exponent
+        return Batch(self.data, self.keys, self.probabilities, weights.astype(np.float32))
+
+
+def assemble(
+    parts: list[Drawn], order: Array | None, view: View | None, batches: int
+) -> list[Unweighted]:
+    """`order` picks the draws from the parts end to end. The results share no memory."""
+    drawn = _concatenate(parts)
+    if isinstance(view, Episodes):
+        order = np.arange(len(drawn.keys)) if order is None else order
+        drawn.outputs = _shape_episodes(drawn.outputs, order, view.packed)
+    else:
+        drawn.outputs = {label: _picked(rows, order) for label, rows in drawn.outputs.items()}
+    keys, probabilities = _picked(drawn.keys, order), _picked(drawn.probabilities, order)
+    drawn.unpack()
+
+    columns = typed_columns(drawn)
+    has_next = isinstance(view, Transitions) or (isinstance(view, Episodes) and view.packed)
+    if batches == 1:
+        return [Unweighted(nested(drawn.schema, columns, has_next), keys, probabilities)]
+    size, results = len(keys) // batches, []
+    for start in range(0, len(keys), size):
+        rows = slice(start, start + size)
+        these = {name: [array[rows] for array in arrays] for name, arrays in columns.items()}
+        data = nested(drawn.schema, these, has_next)
+        results.append(Unweighted(data, keys[rows], probabilities[rows]))
+    return results
+
+
+def typed_columns(drawn: Drawn) -> dict[str, list[Array]]:
+    columns: dict[str, list[Array]] = {}
+    for (name, number), array in drawn.outputs.items():
+        if number is not None:
+            field = drawn.schema.fields[number]
+            array = np.ndarray(array.shape[:-1] + field.shape, dtype_named(field.dtype), array)
+        columns.setdefault(name, []).append(array)
+    return columns
+
+
+def nested(schema: Schema, columns: dict[str, list[Any]], has_next: bool) -> Any:
+    if not schema.episodic:
+        return unflatten(schema.parts["item"], iter(columns["item"]))
+    nests = schema.parts | {"next_obs": schema.parts["obs"]} if has_next else schema.parts
+    data = {name: arrays[0] for name, arrays in columns.items()}
+    for name, nest in nests.items():  # one with no fields has no columns
+        data[name] = unflatten(nest, iter(columns.get(name, ())))
+    return data
+
+
+def _picked(array: Array, order: Array | None) -> Array:
+    return array.copy() if order is None else array.take(order, axis=0)
+
+
+def _concatenate(parts: list[Drawn]) -> Drawn:
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if any(part.schema is not first.schema and part.schema != first.schema for part in parts):
+        raise ReplayError("the shards disagree on the table's schema: restart them together")
+    chunks = {}
+    for number in first.chunks:
+        offset = 0
+        for part in parts:
+            for label, rows in part.outputs.items():
+                if label[1] == number:
+                    part.outputs[label] = rows + offset * (rows != 0)
+            offset += int(part.chunks[number].rows.sum())
+        chunks[number] = Chunks(
+            [blob for part in parts for blob in part.chunks[number].blobs],
+            np.concatenate([part.chunks[number].rows for part in parts]),
+        )
+    return Drawn(
+        first.schema,
+        {label: np.concatenate([part.outputs[label] for part in parts]) for label in first.outputs},
+        chunks,
+        np.concatenate([part.keys for part in parts]),
+        np.concatenate([part.probabilities for part in parts]),
+    )
+
+
+def _shape_episodes(outputs: dict[Label, Array], order: Array, packed: bool) -> dict[Label, Array]:
+    """From episodes end to end, in which `obs` has a row more for each."""
+    lengths = outputs.pop(("length", None))
+    firsts, lengths = (np.cumsum(lengths) - lengths)[order], lengths[order]
+    steps = ranges(firsts, lengths)
+    shaped: dict[Label, Array] = {}
+    if packed:
+        before = ranges(firsts + order, lengths)
+        for (name, number), rows in outputs.items():
+            shaped[name, number] = rows.take(before if name == "obs" else steps, axis=0)
+            if name == "obs":
+                shaped["next_obs", number] = rows.take(before + 1, axis=0)
+    else:
+        seen = np.arange(lengths.max() + 1) <= lengths[:, None]  # [batch, time + 1]
+        mask = seen[:, 1:].copy()
+        observations = ranges(firsts + order, lengths + 1)
+        for (name, number), rows in outputs.items():
+            real, picks = (seen, observations) if name == "obs" else (mask, steps)
+            shaped[name, number] = np.zeros(real.shape + rows.shape[1:], rows.dtype)
+            shaped[name, number][real] = rows.take(picks, axis=0)
+        shaped["mask", None] = mask
+    shaped["length", None] = lengths
+    return shaped

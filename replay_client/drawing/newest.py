@@ -1,0 +1,34 @@
+"""A table's newest item."""
+
+from typing import Any
+
+from replay_client.cluster.cluster import Cluster
+from replay_client.cluster.patience import Patience
+from replay_client.drawing.assemble import nested, typed_columns
+from replay_client.wire import replay_pb2 as pb
+from replay_client.wire.draws import read_drawn
+
+
+def newest(cluster: Cluster, table: str, patience: Patience) -> Any:
+    cluster.table(table)
+    reason = f"table {table!r} has 0 steps, needs 1"
+    while True:
+        replies = cluster.ask("Last", pb.LastRequest(table=table), patience)
+        if found := [reply for reply in replies.values() if reply.HasField("drawn")]:
+            break
+        requests = {
+            index: pb.WaitRequest(
+                table=table, version=reply.version, lacks_data=True, reason=reason
+            )
+            for index, reply in replies.items()
+        }
+        cluster.wait_for_any("Wait", requests, reason, patience)
+    # One actor's requests reach the shards in any order, so among them its own count decides.
+    writer = max(found, key=lambda reply: reply.time).writer
+    last = max((r for r in found if r.writer == writer), key=lambda r: (r.tally, r.time))
+    drawn = read_drawn(last.drawn)
+    columns = {
+        name: [array[0, ...].copy() for array in arrays]
+        for name, arrays in typed_columns(drawn).items()
+    }
+    return nested(drawn.schema, columns, has_next=True)

@@ -1,0 +1,181 @@
+"""Draws from many shards as if from one table."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from replay_client import limits
+from replay_client.cluster.patience import Patience
+from replay_client.data.arrays import Array
+from replay_client.data.drawn import Drawn
+from replay_client.data.schema import Schema
+from replay_client.data.spec import Shortfall, draw_bytes
+from replay_client.drawing.assemble import Unweighted, assemble
+from replay_client.drawing.exchange import Exchange
+from replay_client.views import Episodes, Sequences, View, span
+from replay_client.wire import replay_pb2 as pb
+from replay_client.wire.draws import read_drawn, write_view
+
+_ROUND_BYTES = 4 * limits.MIB  # more batches in one round than fit in this gain nothing
+
+Statuses = dict[int, pb.Status]
+
+
+@dataclass
+class Sampler:
+    """One kind of batch from one table.
+
+    Each draw picks a shard with a chance that is its share of the mass, so a draw's probability
+    is that share times its chance within the shard, even if the masses have changed since.
+    """
+
+    exchange: Exchange
+    batch_size: int
+    view: View | None
+    distinct: bool
+
+    def __post_init__(self) -> None:
+        self._spec, self._cluster = self.exchange.spec, self.exchange.cluster
+        self._spec.check_draw(self.view, self.batch_size, self.distinct)
+        self._view = write_view(self.view)
+        self._heard: Statuses = {}
+        self._schema: Schema | None = None
+
+    def draw(self, most: int, patience: Patience) -> list[Unweighted]:
+        """From 1 to `most` batches. The first call hears fresh masses; later ones use the last."""
+        alone = len(self._cluster.shards) == 1
+        # A ratio must be judged on fresh counts, since other learners draw too.
+        statuses = {} if self._spec.samples_per_insert else self._heard
+        while True:
+            live = [shard.index for shard in self._cluster.live]
+            statuses = {index: statuses[index] for index in live if index in statuses}
+            if not live:
+                patience.check_silent(self._cluster.shards)
+                time.sleep(patience.tick)
+                continue
+            fresh = not statuses
+            if alone:  # the shard can judge for itself, which saves a trip
+                batches = self._batches_per_round(most, self._heard)
+                counts = {0: batches * self.batch_size}
+                responses = self._ask(counts, patience, admitted=False)
+                if responses and responses[0].HasField("drawn"):
+                    return self._assemble([read_drawn(responses[0].drawn)], None, batches)
+            elif fresh:
+                responses = self._ask(dict.fromkeys(live, 0), patience, admitted=True)
+            if alone or fresh:
+                statuses = {index: response.status for index, response in responses.items()}
+            if statuses and (shortfall := self._shortfall(statuses)):
+                if alone or fresh:
+                    self._wait(statuses, shortfall, patience)
+            elif statuses and not alone and (drawn := self._split(statuses, live, most, patience)):
+                return drawn
+            else:
+                patience.check("the shards keep changing under this draw", answer_due=True)
+            statuses = {}
+
+    def _split(
+        self, statuses: Statuses, live: list[int], most: int, patience: Patience
+    ) -> list[Unweighted] | None:
+        """None if a shard could not give its part."""
+        shards = sorted(index for index, status in statuses.items() if status.mass > 0)
+        masses = np.array([statuses[index].mass for index in shards])
+        batches = self._batches_per_round(most, statuses)
+        count, rng, running = batches * self.batch_size, self.exchange.rng, np.cumsum(masses)
+        if self.distinct:
+            points = rng.choice(int(running[-1]), count, replace=False)
+        else:
+            points = rng.random(count) * running[-1]
+        picks = np.searchsorted(running[:-1], points, side="right").astype(np.uint16)
+        wanted = np.bincount(picks, minlength=len(shards)).tolist()
+        counts = dict.fromkeys(live, 0) | dict(zip(shards, wanted, strict=True))
+        responses = self._ask(counts, patience, admitted=True)
+
+        parts = []
+        for index, share in zip(shards, (masses / running[-1]).tolist(), strict=True):
+            if counts[index]:
+                if index not in responses or not responses[index].HasField("drawn"):
+                    return None
+                parts.append(part := read_drawn(responses[index].drawn))
+                part.probabilities = part.probabilities * share
+        order = np.empty(count, np.int64)  # where each draw is, among the parts end to end
+        order[np.argsort(picks, kind="stable")] = np.arange(count)
+        return self._assemble(parts, order, batches)
+
+    def _ask(
+        self, counts: dict[int, int], patience: Patience, admitted: bool
+    ) -> dict[int, pb.SampleResponse]:
+        draws = {
+            index: pb.Draw(
+                view=self._view, count=count, distinct=self.distinct, admitted=admitted, chunks=True
+            )
+            for index, count in counts.items()
+        }
+        responses = self.exchange.ask(draws, patience)
+        # Copied, since a part of a message keeps all of it alive.
+        self._heard = {
+            index: pb.Status.FromString(response.status.SerializeToString())
+            for index, response in responses.items()
+        }
+        return responses
+
+    def _assemble(self, parts: list[Drawn], order: Array | None, batches: int) -> list[Unweighted]:
+        self._schema = parts[0].schema
+        return assemble(parts, order, self._spec.resolve(self.view, self._schema), batches)
+
+    def _batches_per_round(self, most: int, statuses: Statuses) -> int:
+        if most == 1 or self._schema is None or self.distinct:
+            return 1
+        view = self._spec.resolve(self.view, self._schema)
+        if isinstance(view, Episodes):  # each batch has a length of its own
+            return 1
+        fit = _ROUND_BYTES // (self.batch_size * (draw_bytes(view, self._schema) + 16 * span(view)))
+        if self._spec.samples_per_insert:  # as many as would be let through one by one
+            steps = self.batch_size * (view.length if isinstance(view, Sequences) else 1)
+            fit = min(fit, 1 + int((self._lead(statuses) + self._spec.tolerance) // steps))
+        return max(min(most, fit), 1)
+
+    def _lead(self, statuses: Statuses) -> float:
+        if not self._spec.samples_per_insert or not statuses:
+            return 0
+        ledgers = np.array([(each.inserted[:], each.sampled[:]) for each in statuses.values()])
+        inserted, sampled = ledgers.max(axis=0).sum(axis=1).tolist()
+        return self._spec.lead(inserted, sampled)
+
+    def _shortfall(self, statuses: Statuses) -> Shortfall | None:
+        spec = self._spec
+        lost = [shard for shard in self._cluster.shards if shard.index not in statuses]
+        size = sum(status.size for status in statuses.values())
+        for shard in lost:  # its steps still count, or losing it would stop the draws
+            inserted = max(status.inserted[shard.index] for status in statuses.values())
+            size += min(inserted, spec.share(shard.index))
+        mass = sum(status.mass for status in statuses.values())
+        shortfall = spec.shortfall(
+            size, mass, self.batch_size * self.distinct, self._lead(statuses)
+        )
+        if shortfall is None:
+            return None
+        reason = shortfall.reason
+        full = [index for index, status in statuses.items() if status.full]
+        if shortfall.lacks_data and full:
+            reason += (
+                f". Shard {full[0]} is full, at its share of {statuses[full[0]].size:,} steps, and "
+                f"an episode lives on one shard: more steps there may never end this wait. Ask "
+                f"for less, raise capacity or max_bytes, or use fewer shards"
+            )
+        reason += "".join(f"; {shard} is down" for shard in lost[:8])
+        return Shortfall(reason, shortfall.lacks_data)
+
+    def _wait(self, statuses: Statuses, shortfall: Shortfall, patience: Patience) -> None:
+        requests = {
+            index: pb.WaitRequest(
+                table=self._spec.name,
+                version=status.version,
+                lacks_data=shortfall.lacks_data,
+                reason=shortfall.reason,
+            )
+            for index, status in statuses.items()
+        }
+        self._cluster.wait_for_any("Wait", requests, shortfall.reason, patience)
+        if shortfall.lacks_data:  # a table that is filling changes all the time
+            time.sleep(min(patience.waited / 50, 0.02))

@@ -1,0 +1,21 @@
+"""Every error that the clients and the server raise."""
+
+
+class ReplayError(Exception):
+    """The base of all errors raised here."""
+
+
+class InvalidInputError(ReplayError, ValueError):
+    """An argument, a setting or some data was refused, and nothing changed."""
+
+
+class ReplayTimeoutError(ReplayError, TimeoutError):
+    """A call's `timeout` passed. The message says what it was waiting for."""
+
+
+class UnavailableError(ReplayError, ConnectionError):
+    """A shard that the call needs has been silent for `connect_timeout`."""
+
+
+class UnauthorizedError(ReplayError):
+    """The server wants another token."""

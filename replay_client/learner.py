@@ -1,0 +1,116 @@
+"""The client that draws batches."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from replay_client import limits
+from replay_client.batch import Anneal, Batch
+from replay_client.client import Client
+from replay_client.cluster.patience import Patience
+from replay_client.cluster.tls import TLS
+from replay_client.data.arrays import as_array
+from replay_client.drawing.exchange import Exchange
+from replay_client.drawing.newest import newest
+from replay_client.drawing.prefetch import Batches
+from replay_client.drawing.sampler import Sampler
+from replay_client.errors import InvalidInputError
+from replay_client.views import View
+
+
+class Learner(Client[Exchange]):
+    """Draws from all the shards as if from one table.
+
+    A draw waits for data as long as the server lives, and logs why every 30 s. With a `timeout`
+    it raises `ReplayTimeoutError` with that reason.
+    """
+
+    def __init__(
+        self,
+        address: str | Sequence[str] | None = None,
+        *,
+        token: str | None = None,
+        connect_timeout: float = 30,
+        seed: int | None = None,
+        tls: TLS | None = None,
+    ) -> None:
+        super().__init__(address, token=token, connect_timeout=connect_timeout, tls=tls)
+        self._seed = None if seed is None else limits.whole_number("seed", seed, 0)
+
+    def sample(
+        self,
+        table: str,
+        batch_size: int,
+        *,
+        view: View | None = None,
+        beta: float | Anneal = 0.4,
+        replace: bool = True,
+        timeout: float | None = None,
+    ) -> Batch:
+        """One batch, which reflects every update that this learner has made."""
+        patience, beta = self._session.patience(timeout), _checked_beta(beta)
+        sampler = self._sampler(table, batch_size, view, replace, patience)
+        return sampler.draw(1, patience)[0].weighted(beta)
+
+    def batches(
+        self,
+        table: str,
+        batch_size: int,
+        *,
+        prefetch: int = 4,
+        view: View | None = None,
+        beta: float | Anneal = 0.4,
+        replace: bool = True,
+        timeout: float | None = None,
+    ) -> Iterator[Batch]:
+        """Endless batches, never more than `prefetch` ahead. `timeout` is for each one."""
+        patience, beta = self._session.patience(timeout), _checked_beta(beta)
+        prefetch = limits.whole_number("prefetch", prefetch, 1)
+        sampler = self._sampler(table, batch_size, view, replace, patience)
+        return Batches(self, sampler, beta, prefetch, timeout)
+
+    def update_priorities(self, table: str, keys: Any, priorities: Any) -> None:
+        """Checks at once, and sends in the background. Of repeated keys the last wins."""
+        exchange = self._exchange(table, None)
+        given = as_array(keys, "keys")
+        if given.ndim != 1 or (given.dtype.kind not in "iu" and given.size):
+            raise InvalidInputError(
+                f"keys: expected a batch's int64 keys, along one axis; "
+                f"got {given.dtype} of shape {given.shape}"
+            )
+        if given.dtype.itemsize < 8 and given.size:
+            raise InvalidInputError(
+                f"keys: expected int64, got {given.dtype}, which has cut them short "
+                f"(as JAX does): keep batch.keys in NumPy"
+            )
+        magnitudes = exchange.spec.magnitudes(priorities, len(given), "keys")
+        exchange.update(given.astype(np.int64), magnitudes)
+
+    def last(self, table: str, timeout: float | None = None) -> Any:
+        """The newest item or one-step transition, without a batch axis. It is not a draw."""
+        patience = self._session.patience(timeout)
+        return newest(self._session.cluster(patience), table, patience)
+
+    def _sampler(
+        self, table: str, batch_size: int, view: View | None, replace: bool, patience: Patience
+    ) -> Sampler:
+        batch_size = limits.whole_number("batch_size", batch_size, 1)
+        return Sampler(self._exchange(table, patience), batch_size, view, not replace)
+
+    def _exchange(self, table: str, patience: Patience | None) -> Exchange:
+        exchange = self._current.links.get(table) if type(table) is str else None
+        if exchange is not None and not exchange.attention:
+            return exchange
+        session = self._session
+        if table in list(session.links):
+            session.links[table].attention = session.closed
+        return session.link(
+            table,
+            lambda cluster: Exchange(session, cluster, table, self._seed),
+            patience or session.patience(),
+        )
+
+
+def _checked_beta(beta: float | Anneal) -> float | Anneal:
+    return beta if isinstance(beta, Anneal) else limits.real_number("beta", beta, 0, 1)

@@ -1,0 +1,76 @@
+"""Views and what was drawn, in messages."""
+
+import numpy as np
+
+from replay_client.data.arrays import Array, dtype_named
+from replay_client.data.drawn import Drawn, Label
+from replay_client.views import Episodes, Sequences, Transitions, View
+from replay_client.wire import replay_pb2 as pb
+from replay_client.wire import tensors
+from replay_client.wire.schemas import parse_schema
+
+
+def write_view(view: View | None) -> pb.View:
+    match view:
+        case Transitions():
+            return pb.View(transitions=pb.View.Transitions(**vars(view)))
+        case Sequences():
+            options = dict(vars(view))
+            options["first_extras"] = options.pop("extras") == "first"
+            return pb.View(sequences=pb.View.Sequences(**options))
+        case Episodes():
+            return pb.View(episodes=pb.View.Episodes())
+    return pb.View()
+
+
+def read_view(message: pb.View) -> View | None:
+    match message.WhichOneof("kind"):
+        case "transitions":
+            given = message.transitions
+            return Transitions(given.n_step, given.gamma, given.frame_stack)
+        case "sequences":
+            window = message.sequences
+            return Sequences(
+                window.length,
+                pad=window.pad,
+                past=window.past,
+                period=window.period,
+                frame_stack=window.frame_stack,
+                extras="first" if window.first_extras else "all",
+            )
+        case "episodes":
+            return Episodes()
+    return None
+
+
+def write_drawn(message: pb.Drawn, drawn: Drawn, schema: bytes) -> None:
+    message.schema = schema
+    for (name, number), array in drawn.outputs.items():
+        output = message.outputs.add(name=name, field=number)
+        if number is None or number in drawn.chunks:
+            tensors.write_array(output.tensor, array)
+        else:
+            tensors.write_rows(output.tensor, array, drawn.schema.fields[number])
+    for number, chunks in drawn.chunks.items():
+        tensors.write_chunks(message.chunks[number], chunks)
+    tensors.write_array(message.keys, drawn.keys)
+    tensors.write_array(message.probabilities, drawn.probabilities)
+
+
+def read_drawn(message: pb.Drawn) -> Drawn:
+    """The arrays are read-only."""
+    schema = parse_schema(message.schema)
+    chunks = {number: tensors.read_chunks(each, "drawn") for number, each in message.chunks.items()}
+    outputs: dict[Label, Array] = {}
+    for output in message.outputs:
+        number, tensor = output.field if output.HasField("field") else None, output.tensor
+        shape = tensor.shape[:]
+        if number is None or number in chunks:
+            array = np.frombuffer(tensor.data, dtype_named(tensor.dtype)).reshape(shape)
+        else:
+            field = schema.fields[number]
+            array = tensors.read_rows(tensor, field, tuple(shape[: len(shape) - len(field.shape)]))
+        outputs[output.name, number] = array
+    keys = tensors.read_vector(message.keys, "int64", "keys")
+    probabilities = tensors.read_vector(message.probabilities, "float64", "probabilities")
+    return Drawn(schema, outputs, chunks, keys, probabilities)

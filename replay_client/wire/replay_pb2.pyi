@@ -1,0 +1,479 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Tensor(_message.Message):
+    __slots__ = ("dtype", "shape", "data")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Chunks(_message.Message):
+    __slots__ = ("blobs", "rows")
+    BLOBS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    blobs: _containers.RepeatedScalarFieldContainer[bytes]
+    rows: bytes
+    def __init__(self, blobs: _Optional[_Iterable[bytes]] = ..., rows: _Optional[bytes] = ...) -> None: ...
+
+class Nest(_message.Message):
+    __slots__ = ("kind", "name", "number", "children", "dtype", "shape", "type_name")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        LEAF: _ClassVar[Nest.Kind]
+        DICT: _ClassVar[Nest.Kind]
+        TUPLE: _ClassVar[Nest.Kind]
+        LIST: _ClassVar[Nest.Kind]
+    LEAF: Nest.Kind
+    DICT: Nest.Kind
+    TUPLE: Nest.Kind
+    LIST: Nest.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    CHILDREN_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    TYPE_NAME_FIELD_NUMBER: _ClassVar[int]
+    kind: Nest.Kind
+    name: str
+    number: int
+    children: _containers.RepeatedCompositeFieldContainer[Nest]
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    type_name: str
+    def __init__(self, kind: _Optional[_Union[Nest.Kind, str]] = ..., name: _Optional[str] = ..., number: _Optional[int] = ..., children: _Optional[_Iterable[_Union[Nest, _Mapping]]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., type_name: _Optional[str] = ...) -> None: ...
+
+class Schema(_message.Message):
+    __slots__ = ("item", "obs", "action", "reward", "extras")
+    ITEM_FIELD_NUMBER: _ClassVar[int]
+    OBS_FIELD_NUMBER: _ClassVar[int]
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    REWARD_FIELD_NUMBER: _ClassVar[int]
+    EXTRAS_FIELD_NUMBER: _ClassVar[int]
+    item: Nest
+    obs: Nest
+    action: Nest
+    reward: Nest
+    extras: Nest
+    def __init__(self, item: _Optional[_Union[Nest, _Mapping]] = ..., obs: _Optional[_Union[Nest, _Mapping]] = ..., action: _Optional[_Union[Nest, _Mapping]] = ..., reward: _Optional[_Union[Nest, _Mapping]] = ..., extras: _Optional[_Union[Nest, _Mapping]] = ...) -> None: ...
+
+class Column(_message.Message):
+    __slots__ = ("plain", "chunks")
+    PLAIN_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    plain: Tensor
+    chunks: Chunks
+    def __init__(self, plain: _Optional[_Union[Tensor, _Mapping]] = ..., chunks: _Optional[_Union[Chunks, _Mapping]] = ...) -> None: ...
+
+class Runs(_message.Message):
+    __slots__ = ("episodes", "starts", "lengths", "endings")
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    ENDINGS_FIELD_NUMBER: _ClassVar[int]
+    episodes: Tensor
+    starts: Tensor
+    lengths: Tensor
+    endings: Tensor
+    def __init__(self, episodes: _Optional[_Union[Tensor, _Mapping]] = ..., starts: _Optional[_Union[Tensor, _Mapping]] = ..., lengths: _Optional[_Union[Tensor, _Mapping]] = ..., endings: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class Steps(_message.Message):
+    __slots__ = ("count", "columns", "runs", "priorities", "unprioritized", "stamps")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITIES_FIELD_NUMBER: _ClassVar[int]
+    UNPRIORITIZED_FIELD_NUMBER: _ClassVar[int]
+    STAMPS_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    columns: _containers.RepeatedCompositeFieldContainer[Column]
+    runs: Runs
+    priorities: Tensor
+    unprioritized: Tensor
+    stamps: Tensor
+    def __init__(self, count: _Optional[int] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., runs: _Optional[_Union[Runs, _Mapping]] = ..., priorities: _Optional[_Union[Tensor, _Mapping]] = ..., unprioritized: _Optional[_Union[Tensor, _Mapping]] = ..., stamps: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class LatePriorities(_message.Message):
+    __slots__ = ("stamps", "priorities", "awaited")
+    STAMPS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITIES_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_FIELD_NUMBER: _ClassVar[int]
+    stamps: Tensor
+    priorities: Tensor
+    awaited: Tensor
+    def __init__(self, stamps: _Optional[_Union[Tensor, _Mapping]] = ..., priorities: _Optional[_Union[Tensor, _Mapping]] = ..., awaited: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class Refusal(_message.Message):
+    __slots__ = ("code", "reason", "steps")
+    class Code(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        INTERNAL: _ClassVar[Refusal.Code]
+        INVALID: _ClassVar[Refusal.Code]
+        NO_ROOM: _ClassVar[Refusal.Code]
+    INTERNAL: Refusal.Code
+    INVALID: Refusal.Code
+    NO_ROOM: Refusal.Code
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    code: Refusal.Code
+    reason: str
+    steps: int
+    def __init__(self, code: _Optional[_Union[Refusal.Code, str]] = ..., reason: _Optional[str] = ..., steps: _Optional[int] = ...) -> None: ...
+
+class Place(_message.Message):
+    __slots__ = ("index", "shards")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    shards: int
+    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ...) -> None: ...
+
+class TableSpec(_message.Message):
+    __slots__ = ("name", "kind", "capacity", "min_size", "alpha", "epsilon", "samples_per_insert", "tolerance", "compression")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    MIN_SIZE_FIELD_NUMBER: _ClassVar[int]
+    ALPHA_FIELD_NUMBER: _ClassVar[int]
+    EPSILON_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_PER_INSERT_FIELD_NUMBER: _ClassVar[int]
+    TOLERANCE_FIELD_NUMBER: _ClassVar[int]
+    COMPRESSION_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    kind: str
+    capacity: int
+    min_size: int
+    alpha: float
+    epsilon: float
+    samples_per_insert: float
+    tolerance: float
+    compression: str
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., capacity: _Optional[int] = ..., min_size: _Optional[int] = ..., alpha: _Optional[float] = ..., epsilon: _Optional[float] = ..., samples_per_insert: _Optional[float] = ..., tolerance: _Optional[float] = ..., compression: _Optional[str] = ...) -> None: ...
+
+class DescribeRequest(_message.Message):
+    __slots__ = ("probe",)
+    PROBE_FIELD_NUMBER: _ClassVar[int]
+    probe: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, probe: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class DescribeResponse(_message.Message):
+    __slots__ = ("cluster", "place", "peers", "one_host", "tables", "alive")
+    CLUSTER_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
+    ONE_HOST_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    ALIVE_FIELD_NUMBER: _ClassVar[int]
+    cluster: str
+    place: Place
+    peers: _containers.RepeatedScalarFieldContainer[str]
+    one_host: bool
+    tables: _containers.RepeatedCompositeFieldContainer[TableSpec]
+    alive: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, cluster: _Optional[str] = ..., place: _Optional[_Union[Place, _Mapping]] = ..., peers: _Optional[_Iterable[str]] = ..., one_host: bool = ..., tables: _Optional[_Iterable[_Union[TableSpec, _Mapping]]] = ..., alive: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class DeclareRequest(_message.Message):
+    __slots__ = ("table", "proposal", "take_turn")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    PROPOSAL_FIELD_NUMBER: _ClassVar[int]
+    TAKE_TURN_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    proposal: Schema
+    take_turn: bool
+    def __init__(self, table: _Optional[str] = ..., proposal: _Optional[_Union[Schema, _Mapping]] = ..., take_turn: bool = ...) -> None: ...
+
+class DeclareResponse(_message.Message):
+    __slots__ = ("schema", "turn")
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
+    schema: Schema
+    turn: int
+    def __init__(self, schema: _Optional[_Union[Schema, _Mapping]] = ..., turn: _Optional[int] = ...) -> None: ...
+
+class InsertRequest(_message.Message):
+    __slots__ = ("open", "sequence", "steps", "cut", "late", "tally")
+    class Open(_message.Message):
+        __slots__ = ("table", "schema", "writer", "place")
+        TABLE_FIELD_NUMBER: _ClassVar[int]
+        SCHEMA_FIELD_NUMBER: _ClassVar[int]
+        WRITER_FIELD_NUMBER: _ClassVar[int]
+        PLACE_FIELD_NUMBER: _ClassVar[int]
+        table: str
+        schema: Schema
+        writer: int
+        place: Place
+        def __init__(self, table: _Optional[str] = ..., schema: _Optional[_Union[Schema, _Mapping]] = ..., writer: _Optional[int] = ..., place: _Optional[_Union[Place, _Mapping]] = ...) -> None: ...
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    CUT_FIELD_NUMBER: _ClassVar[int]
+    LATE_FIELD_NUMBER: _ClassVar[int]
+    TALLY_FIELD_NUMBER: _ClassVar[int]
+    open: InsertRequest.Open
+    sequence: int
+    steps: Steps
+    cut: _containers.RepeatedScalarFieldContainer[int]
+    late: LatePriorities
+    tally: int
+    def __init__(self, open: _Optional[_Union[InsertRequest.Open, _Mapping]] = ..., sequence: _Optional[int] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., cut: _Optional[_Iterable[int]] = ..., late: _Optional[_Union[LatePriorities, _Mapping]] = ..., tally: _Optional[int] = ...) -> None: ...
+
+class InsertResponse(_message.Message):
+    __slots__ = ("sequence", "refusal")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    refusal: Refusal
+    def __init__(self, sequence: _Optional[int] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ...) -> None: ...
+
+class View(_message.Message):
+    __slots__ = ("transitions", "sequences", "episodes")
+    class Transitions(_message.Message):
+        __slots__ = ("n_step", "gamma", "frame_stack")
+        N_STEP_FIELD_NUMBER: _ClassVar[int]
+        GAMMA_FIELD_NUMBER: _ClassVar[int]
+        FRAME_STACK_FIELD_NUMBER: _ClassVar[int]
+        n_step: int
+        gamma: float
+        frame_stack: int
+        def __init__(self, n_step: _Optional[int] = ..., gamma: _Optional[float] = ..., frame_stack: _Optional[int] = ...) -> None: ...
+    class Sequences(_message.Message):
+        __slots__ = ("length", "pad", "past", "period", "frame_stack", "first_extras")
+        LENGTH_FIELD_NUMBER: _ClassVar[int]
+        PAD_FIELD_NUMBER: _ClassVar[int]
+        PAST_FIELD_NUMBER: _ClassVar[int]
+        PERIOD_FIELD_NUMBER: _ClassVar[int]
+        FRAME_STACK_FIELD_NUMBER: _ClassVar[int]
+        FIRST_EXTRAS_FIELD_NUMBER: _ClassVar[int]
+        length: int
+        pad: bool
+        past: int
+        period: int
+        frame_stack: int
+        first_extras: bool
+        def __init__(self, length: _Optional[int] = ..., pad: bool = ..., past: _Optional[int] = ..., period: _Optional[int] = ..., frame_stack: _Optional[int] = ..., first_extras: bool = ...) -> None: ...
+    class Episodes(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
+    TRANSITIONS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    transitions: View.Transitions
+    sequences: View.Sequences
+    episodes: View.Episodes
+    def __init__(self, transitions: _Optional[_Union[View.Transitions, _Mapping]] = ..., sequences: _Optional[_Union[View.Sequences, _Mapping]] = ..., episodes: _Optional[_Union[View.Episodes, _Mapping]] = ...) -> None: ...
+
+class Updates(_message.Message):
+    __slots__ = ("keys", "priorities")
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITIES_FIELD_NUMBER: _ClassVar[int]
+    keys: Tensor
+    priorities: Tensor
+    def __init__(self, keys: _Optional[_Union[Tensor, _Mapping]] = ..., priorities: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class Draw(_message.Message):
+    __slots__ = ("view", "count", "distinct", "admitted", "chunks")
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    DISTINCT_FIELD_NUMBER: _ClassVar[int]
+    ADMITTED_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    view: View
+    count: int
+    distinct: bool
+    admitted: bool
+    chunks: bool
+    def __init__(self, view: _Optional[_Union[View, _Mapping]] = ..., count: _Optional[int] = ..., distinct: bool = ..., admitted: bool = ..., chunks: bool = ...) -> None: ...
+
+class SampleRequest(_message.Message):
+    __slots__ = ("open", "updates", "draw")
+    class Open(_message.Message):
+        __slots__ = ("table", "place")
+        TABLE_FIELD_NUMBER: _ClassVar[int]
+        PLACE_FIELD_NUMBER: _ClassVar[int]
+        table: str
+        place: Place
+        def __init__(self, table: _Optional[str] = ..., place: _Optional[_Union[Place, _Mapping]] = ...) -> None: ...
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    DRAW_FIELD_NUMBER: _ClassVar[int]
+    open: SampleRequest.Open
+    updates: Updates
+    draw: Draw
+    def __init__(self, open: _Optional[_Union[SampleRequest.Open, _Mapping]] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ..., draw: _Optional[_Union[Draw, _Mapping]] = ...) -> None: ...
+
+class Status(_message.Message):
+    __slots__ = ("mass", "size", "full", "version", "inserted", "sampled")
+    MASS_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    FULL_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    INSERTED_FIELD_NUMBER: _ClassVar[int]
+    SAMPLED_FIELD_NUMBER: _ClassVar[int]
+    mass: float
+    size: int
+    full: bool
+    version: int
+    inserted: _containers.RepeatedScalarFieldContainer[int]
+    sampled: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, mass: _Optional[float] = ..., size: _Optional[int] = ..., full: bool = ..., version: _Optional[int] = ..., inserted: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Output(_message.Message):
+    __slots__ = ("name", "field", "tensor")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FIELD_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    field: int
+    tensor: Tensor
+    def __init__(self, name: _Optional[str] = ..., field: _Optional[int] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class Drawn(_message.Message):
+    __slots__ = ("schema", "outputs", "chunks", "keys", "probabilities")
+    class ChunksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Chunks
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Chunks, _Mapping]] = ...) -> None: ...
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
+    schema: bytes
+    outputs: _containers.RepeatedCompositeFieldContainer[Output]
+    chunks: _containers.MessageMap[int, Chunks]
+    keys: Tensor
+    probabilities: Tensor
+    def __init__(self, schema: _Optional[bytes] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., chunks: _Optional[_Mapping[int, Chunks]] = ..., keys: _Optional[_Union[Tensor, _Mapping]] = ..., probabilities: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class SampleResponse(_message.Message):
+    __slots__ = ("status", "drawn", "shortfall", "refusal", "warning")
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    DRAWN_FIELD_NUMBER: _ClassVar[int]
+    SHORTFALL_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
+    status: Status
+    drawn: Drawn
+    shortfall: str
+    refusal: Refusal
+    warning: str
+    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., drawn: _Optional[_Union[Drawn, _Mapping]] = ..., shortfall: _Optional[str] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., warning: _Optional[str] = ...) -> None: ...
+
+class UpdatePrioritiesRequest(_message.Message):
+    __slots__ = ("table", "updates")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    updates: Updates
+    def __init__(self, table: _Optional[str] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ...) -> None: ...
+
+class UpdatePrioritiesResponse(_message.Message):
+    __slots__ = ("stale",)
+    STALE_FIELD_NUMBER: _ClassVar[int]
+    stale: int
+    def __init__(self, stale: _Optional[int] = ...) -> None: ...
+
+class WaitRequest(_message.Message):
+    __slots__ = ("table", "version", "lacks_data", "reason")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    LACKS_DATA_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    version: int
+    lacks_data: bool
+    reason: str
+    def __init__(self, table: _Optional[str] = ..., version: _Optional[int] = ..., lacks_data: bool = ..., reason: _Optional[str] = ...) -> None: ...
+
+class WaitResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class LastRequest(_message.Message):
+    __slots__ = ("table",)
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    def __init__(self, table: _Optional[str] = ...) -> None: ...
+
+class LastResponse(_message.Message):
+    __slots__ = ("drawn", "time", "writer", "tally", "version")
+    DRAWN_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    WRITER_FIELD_NUMBER: _ClassVar[int]
+    TALLY_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    drawn: Drawn
+    time: float
+    writer: int
+    tally: int
+    version: int
+    def __init__(self, drawn: _Optional[_Union[Drawn, _Mapping]] = ..., time: _Optional[float] = ..., writer: _Optional[int] = ..., tally: _Optional[int] = ..., version: _Optional[int] = ...) -> None: ...
+
+class InfoRequest(_message.Message):
+    __slots__ = ("table",)
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    def __init__(self, table: _Optional[str] = ...) -> None: ...
+
+class InfoResponse(_message.Message):
+    __slots__ = ("size", "capacity", "bytes", "episodes", "inserted", "sampled", "evicted", "stale_updates", "dropped", "waiting", "lead")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    INSERTED_FIELD_NUMBER: _ClassVar[int]
+    SAMPLED_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_FIELD_NUMBER: _ClassVar[int]
+    STALE_UPDATES_FIELD_NUMBER: _ClassVar[int]
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    LEAD_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    capacity: int
+    bytes: int
+    episodes: int
+    inserted: int
+    sampled: int
+    evicted: int
+    stale_updates: int
+    dropped: int
+    waiting: _containers.RepeatedScalarFieldContainer[str]
+    lead: float
+    def __init__(self, size: _Optional[int] = ..., capacity: _Optional[int] = ..., bytes: _Optional[int] = ..., episodes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., evicted: _Optional[int] = ..., stale_updates: _Optional[int] = ..., dropped: _Optional[int] = ..., waiting: _Optional[_Iterable[str]] = ..., lead: _Optional[float] = ...) -> None: ...
+
+class News(_message.Message):
+    __slots__ = ("cluster", "tables")
+    class Table(_message.Message):
+        __slots__ = ("highest_priority", "inserted", "sampled")
+        HIGHEST_PRIORITY_FIELD_NUMBER: _ClassVar[int]
+        INSERTED_FIELD_NUMBER: _ClassVar[int]
+        SAMPLED_FIELD_NUMBER: _ClassVar[int]
+        highest_priority: float
+        inserted: _containers.RepeatedScalarFieldContainer[int]
+        sampled: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, highest_priority: _Optional[float] = ..., inserted: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ...) -> None: ...
+    class TablesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: News.Table
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[News.Table, _Mapping]] = ...) -> None: ...
+    CLUSTER_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    cluster: str
+    tables: _containers.MessageMap[str, News.Table]
+    def __init__(self, cluster: _Optional[str] = ..., tables: _Optional[_Mapping[str, News.Table]] = ...) -> None: ...

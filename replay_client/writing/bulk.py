@@ -1,0 +1,110 @@
+"""Whole batches and whole episodes, checked at once and sent in pieces."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from replay_client.data.arrays import Array, as_array, as_rows
+from replay_client.data.schema import Nest, Schema, flatten, infer, leaves
+from replay_client.data.steps import RUN, TRUNCATED, Steps
+from replay_client.errors import InvalidInputError, UnavailableError
+from replay_client.writing.outbox import Outbox
+from replay_client.writing.writer import endings
+
+_EPISODE_KEYS = ("obs", "action", "reward", "terminated", "truncated")
+
+
+def insert_batch(outbox: Outbox, batch: Any, priorities: Any) -> None:
+    def checked(schema: Schema) -> tuple[list[Array], Array | None]:
+        count = _leading(schema.parts["item"], batch)
+        columns = [as_rows(array) for array in flatten(schema.parts["item"], batch, (count,))]
+        if priorities is None:
+            return columns, None
+        return columns, outbox.spec.magnitudes(priorities, count, "items")
+
+    schema = outbox.known_schema(episodic=False)
+    if schema is None:
+        proposal = Schema({"item": infer(batch, "item", batched=True)})
+        if not len(checked(proposal)[0][0]):
+            return  # an empty batch fixes no schema
+        schema = outbox.settle_schema(False, lambda: proposal)
+    columns, magnitudes = checked(schema)
+    _send(outbox, Steps(len(columns[0]), [], columns, priorities=magnitudes))
+
+
+def insert_episode(outbox: Outbox, episode: Any, priorities: Any) -> None:
+    keys = list(episode) if isinstance(episode, Mapping) else []
+    if set(keys) - {"extras"} != set(_EPISODE_KEYS):
+        raise InvalidInputError(
+            f"an episode is a dict with the keys {list(_EPISODE_KEYS)} and perhaps 'extras'; "
+            f"got {keys or type(episode).__name__}"
+        )
+    shape = as_array(episode["terminated"], "terminated").shape
+    if len(shape) != 1 or not shape[0]:
+        raise InvalidInputError(f"terminated: expected one or more steps, got shape {shape}")
+    (count,), spec = shape, outbox.spec
+    ended = endings(episode["terminated"], episode["truncated"], shape)
+    if ended[:-1].any():
+        raise InvalidInputError(
+            f"step {np.flatnonzero(ended)[0]} of {count} is terminated or truncated, "
+            f"but only an episode's last step may be: insert one episode at a time"
+        )
+    if spec.kind == "episodic" and count > spec.share(0):
+        raise InvalidInputError(spec.too_long(count, f"a capacity of {spec.share(0):,} steps"))
+    magnitudes = None if priorities is None else spec.magnitudes(priorities, count, "steps")
+    names = [
+        name for name in ("obs", "action", "reward", "extras") if episode.get(name) is not None
+    ]
+
+    def checked(schema: Schema) -> list[Array]:
+        if names != list(schema.parts):
+            raise InvalidInputError(f"table {spec.name!r} holds {list(schema.parts)}; got {names}")
+        return [
+            as_rows(array)
+            for name, nest in schema.parts.items()
+            for array in flatten(nest, episode[name], (count + (name == "obs"),))
+        ]
+
+    def propose() -> Schema:
+        parts = dict.fromkeys(["obs", "action", "reward", *names])
+        schema = Schema({name: infer(episode[name], name, batched=True) for name in parts})
+        checked(schema)
+        return schema
+
+    schema = outbox.settle_schema(True, propose)
+    columns, split = checked(schema), schema.obs_fields
+    name = outbox.new_environments(1) << 32
+    run = np.array([(0, name, 0, count, ended[-1] or TRUNCATED)], RUN)
+    _send(outbox, Steps(count, columns[:split], columns[split:], run, magnitudes))
+
+
+def _leading(nest: Nest, batch: Any) -> int:
+    field, leaf = next(leaves(nest, batch))
+    shape = as_array(leaf, field.path).shape
+    if not shape:
+        raise InvalidInputError(f"{field.path}: expected a leading axis, got a scalar")
+    return int(shape[0])
+
+
+def _send(outbox: Outbox, steps: Steps) -> None:
+    """`steps` are items or one run, in the caller's memory."""
+    for start in range(0, steps.count, outbox.request_steps):
+        stop = min(start + outbox.request_steps, steps.count)
+        more = stop < steps.count
+        piece = Steps(
+            stop - start,
+            [rows[start : stop + 1].copy() for rows in steps.obs],
+            [rows[start:stop].copy() for rows in steps.rest],
+        )
+        if steps.runs is not None:
+            piece.runs = steps.runs.copy()
+            piece.runs["start"], piece.runs["length"] = start, piece.count
+            piece.runs["ending"] *= not more
+        priorities = None if steps.priorities is None else steps.priorities[start:stop]
+        try:
+            outbox.add(piece, priorities, more=more)
+        except UnavailableError as error:
+            raise UnavailableError(
+                f"{error}. Only the first {stop:,} of this call's {steps.count:,} steps were taken"
+            ) from None

@@ -1,0 +1,172 @@
+"""Deals steps over the shards, and sends each shard's part as one request."""
+
+import secrets
+import time
+
+import grpc
+import numpy as np
+
+from replay_client.cluster.cluster import Cluster
+from replay_client.cluster.patience import Patience
+from replay_client.cluster.shard import Shard
+from replay_client.cluster.stream import Request, Stream
+from replay_client.data.arrays import Array
+from replay_client.data.schema import Schema
+from replay_client.data.spec import TableSpec
+from replay_client.data.steps import LatePriorities, Steps
+from replay_client.wire import inserts
+from replay_client.wire import replay_pb2 as pb
+from replay_client.wire.schemas import write_schema
+from collections.abc import Callable
+
+_MOVE_AFTER = 2.0  # seconds that an open episode stays with a shard that is down
+_MIN_UNCONFIRMED = 256  # steps that an actor may be ahead of a ratio
+
+
+class Lanes:
+    """One stream to each shard, for one table. The caller of `send` holds the outbox's lock."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        spec: TableSpec,
+        schema: Schema,
+        turn: int,
+        report: Callable[[pb.Refusal], None],
+    ) -> None:
+        self._cluster, self._spec, self._schema, self._turn = cluster, spec, schema, turn
+        self._homes: dict[int, int] = {}  # the shard of each open episode
+        self._awaited = [np.zeros(0, np.int64)] * len(cluster.shards)
+        opening = pb.InsertRequest.Open(
+            table=spec.name, schema=write_schema(schema), writer=secrets.randbits(63) + 1
+        )
+        self.streams = []
+        for shard in cluster.shards:
+            opening.place.CopyFrom(cluster.place(shard))
+            self.streams.append(Stream(shard, "Insert", pb.InsertRequest(open=opening), report))
+
+    def send(self, steps: Steps | None, late: LatePriorities | None, cut: list[int]) -> None:
+        """`steps` must have stamps. `cut` names episodes to close as truncated after them."""
+        cuts: dict[int, list[int]] = {}
+        parts = {}
+        if steps is not None:
+            parts = self._deal_items(steps) if steps.runs is None else self._deal_runs(steps, cuts)
+        for name in cut:
+            if name in self._homes:
+                cuts.setdefault(self._homes.pop(name), []).append(name)
+        for index, stream in enumerate(self.streams):
+            request, part = pb.InsertRequest(cut=cuts.get(index)), parts.get(index)
+            has_late = late is not None and self._add_late(request, index, part, late)
+            if part is not None:
+                self._add_steps(request, part, keep_stamps=has_late)
+            if part is not None or has_late or request.cut:
+                request.sequence = stream.sent + 1
+                payload = request.SerializeToString()
+                stream.send(Request(payload, payload, request.steps.count))
+
+    def _add_steps(self, request: pb.InsertRequest, steps: Steps, keep_stamps: bool) -> None:
+        assert steps.stamps is not None
+        request.tally = int(steps.stamps.max())
+        if not keep_stamps and (steps.stamps[1:] > steps.stamps[:-1]).all():
+            steps.stamps = None
+        packed = inserts.pack_steps(steps, self._schema, self._spec)
+        inserts.write_steps(request.steps, packed, self._schema)
+
+    def _add_late(
+        self, request: pb.InsertRequest, index: int, steps: Steps | None, late: LatePriorities
+    ) -> bool:
+        held = self._awaited[index]
+        here = np.isin(late.stamps, held)
+        if steps is not None and steps.stamps is not None:
+            held = np.concatenate([held, steps.stamps])
+        awaited = held[np.isin(held, late.awaited)]
+        changed = bool(here.any()) or not np.array_equal(awaited, self._awaited[index])
+        if changed:
+            self._awaited[index] = awaited
+            ours = LatePriorities(late.stamps[here], late.priorities[here], awaited)
+            inserts.write_late(request.late, ours)
+        return changed
+
+    def _targets(self) -> list[Shard]:
+        return self._cluster.live or self._cluster.shards
+
+    def _deal_items(self, steps: Steps) -> dict[int, Steps]:
+        targets = self._targets()
+        parts = {
+            targets[(self._turn + offset) % len(targets)].index: steps.select_items(
+                slice(offset, None, len(targets))
+            )
+            for offset in range(min(len(targets), steps.count))
+        }
+        self._turn += steps.count
+        return parts
+
+    def _deal_runs(self, steps: Steps, cuts: dict[int, list[int]]) -> dict[int, Steps]:
+        """Goes by the order of writing alone, so that timing changes nothing."""
+        runs, stamps = steps.runs, steps.stamps
+        assert runs is not None and stamps is not None
+        names, ends = runs["episode"].tolist(), np.cumsum(runs["length"])
+        homes: Array = np.array([self._homes.pop(name, -1) for name in names])
+        for stream in self.streams:
+            if self._abandons(stream) and (moving := homes == stream.shard.index).any():
+                cuts[stream.shard.index] = runs["episode"][moving].tolist()
+                homes[moving] = -1
+        new = np.flatnonzero(homes < 0)
+        new = new[np.argsort(stamps[(ends - runs["length"])[new]])]
+        targets = np.array([shard.index for shard in self._targets()])
+        homes[new] = targets[(self._turn + np.arange(len(new))) % len(targets)]
+        self._turn += len(new)
+        going = runs["ending"] == 0
+        self._homes.update(zip(runs["episode"][going].tolist(), homes[going].tolist(), strict=True))
+
+        by_end = np.argsort(stamps[ends - 1])  # the order in which an episodic table takes them
+        in_order = self._spec.kind != "episodic" or (by_end[1:] > by_end[:-1]).all()
+        if in_order and (homes == homes[0]).all():
+            return {int(homes[0]): steps}
+        return {
+            home: steps.select_runs(by_end[homes[by_end] == home]) for home in set(homes.tolist())
+        }
+
+    def _abandons(self, stream: Stream) -> bool:
+        """Whether open episodes go on elsewhere. An episodic table would have to drop them."""
+        since = stream.shard.down_since
+        if since is None or self._spec.kind == "episodic" or not self._cluster.live:
+            return False
+        return stream.full or time.monotonic() - since > _MOVE_AFTER
+
+    def blocking(self, by_ratio: bool) -> Stream | None:
+        """A stream that new steps might go to, and that has no room for them."""
+        needed = {shard.index for shard in self._targets()}
+        if self._spec.kind == "episodic" and len(needed) < len(self.streams):
+            needed.update(list(self._homes.values()))
+        streams = [self.streams[index] for index in needed]
+        if by_ratio and self._spec.samples_per_insert:
+            # By bytes alone, an actor could play on with an old policy for a whole run.
+            most = max(self._spec.tolerance / self._spec.samples_per_insert, _MIN_UNCONFIRMED)
+            if sum(stream.unconfirmed for stream in streams) > most:
+                return max(streams, key=lambda stream: stream.unconfirmed)
+        return next((stream for stream in streams if stream.full or stream.fault), None)
+
+    def wait_for_room(self, patience: Patience, by_ratio: bool) -> None:
+        while stream := self.blocking(by_ratio):
+            self._wait(stream, lambda: self.blocking(by_ratio) is not stream, patience)  # noqa: B023
+
+    def wait_for_confirmation(self, patience: Patience) -> None:
+        for stream, sent in [(stream, stream.sent) for stream in self.streams]:
+            self._wait(stream, lambda: stream.confirmed(sent), patience)  # noqa: B023
+
+    def _wait(self, stream: Stream, done: Callable[[], bool], patience: Patience) -> None:
+        stream.wait(done, patience, lambda: self._explain(stream.shard), "steps")
+
+    def _explain(self, shard: Shard) -> str:
+        spec = self._spec
+        unconfirmed = sum(stream.unconfirmed for stream in self.streams)
+        reason = f"{unconfirmed:,} steps for table {spec.name!r} are unconfirmed"
+        try:
+            request = pb.InfoRequest(table=spec.name).SerializeToString()
+            lead = shard.methods["Info"](request, 1, shard.metadata).lead
+        except (grpc.RpcError, ValueError):
+            return f"{reason}: {shard} does not answer"
+        if spec.samples_per_insert and lead > spec.tolerance:
+            return f"{reason}: {spec.why_inserts_wait(lead)}"
+        return f"{reason}: {shard} is still working on them"

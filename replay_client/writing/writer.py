@@ -1,0 +1,151 @@
+"""What the writers for one environment and for many have in common."""
+
+import abc
+import collections
+from typing import Any
+
+import numpy as np
+
+from replay_client.data.arrays import Array, as_array, dtype_named
+from replay_client.data.packer import Packer, packer
+from replay_client.data.schema import Nest, Schema, fields_of, flatten, infer, unflatten
+from replay_client.data.steps import TERMINATED, TRUNCATED
+from replay_client.errors import InvalidInputError
+from replay_client.writing.outbox import Outbox
+
+
+class Writer(abc.ABC):
+    """Writes episodes, step by step. `Actor.writer` makes one. A call that raises takes nothing."""
+
+    def __init__(self, actor: object, outbox: Outbox, lead: tuple[int, ...], lag: int) -> None:
+        self._actor = actor  # which would close if it were dropped
+        self._outbox, self._lead, self._lag = outbox, lead, lag
+        self._width = lead[0] if lead else 1
+        self._environment = outbox.new_environments(self._width)
+        self._recent: collections.deque[int] = collections.deque(maxlen=lag)  # calls' stamps
+        self._schema: Schema | None = None
+        # Until the first step there may be no schema, and the first observation stands in for it.
+        self._obs_nest: Nest | None = None
+        self._obs: list[bytes] = []  # each field of what the next action will answer
+
+    @abc.abstractmethod
+    def reset(self, obs: Any, mask: Any = None) -> None:
+        """Starts an episode, in the environments that `mask` picks. An open one is truncated."""
+
+    @abc.abstractmethod
+    def step(
+        self,
+        action: Any,
+        obs: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Any = None,
+        *,
+        priority: Any = None,
+        extras: Any = None,
+        final_obs: Any = None,
+    ) -> None:
+        """An action, then the results of `env.step(action)` in their order.
+
+        `extras` and `priority` belong to the observation acted on. `info` is not stored.
+        """
+
+    def close(self) -> None:
+        """Keeps open episodes as truncated, as closing the actor does."""
+        outbox = self._outbox
+        with outbox.lock:
+            outbox.seal()
+            self._recent.clear()
+            outbox.seal(self._abandon())
+            outbox.sources.pop(self, None)  # type: ignore[call-overload]
+
+    @abc.abstractmethod
+    def _abandon(self) -> list[int]:
+        """Forgets the open episodes, whose steps must have been drained. Returns their names."""
+
+    def _awaited(self) -> Array | None:
+        if not self._lag:
+            return None
+        return (np.array(self._recent, np.int64)[:, None] + np.arange(self._width)).reshape(-1)
+
+    def _lagged(self, stamp: int) -> int | None:
+        """Notes this call's stamp. Returns that of the call which its priority is for."""
+        earlier = self._recent[0] if len(self._recent) == self._lag else None
+        self._recent.append(stamp)
+        return earlier
+
+    def _first_obs(self, obs: Any, replaces_all: bool) -> list[bytes]:
+        if self._outbox.attention:
+            self._outbox.attend()
+        row: list[bytes] = []
+        if self._schema is not None:
+            self._pack_obs(obs, row)
+            return row
+        nest = self._obs_nest
+        if nest is None or replaces_all:
+            schema = self._outbox.known_schema(episodic=True)
+            nest = schema.parts["obs"] if schema else infer(obs, "obs", bool(self._lead))
+        packer(nest, self._lead)(obs, row)
+        self._obs_nest = nest
+        return row
+
+    def _bind(self, action: Any, obs: Any, reward: Any, extras: Any) -> None:
+        """Learns the schema at the first step, or proposes this step's."""
+        first_nest, lead = self._obs_nest, self._lead
+        assert first_nest is not None
+
+        def propose() -> Schema:
+            values = {"obs": obs, "action": action, "reward": reward}
+            values |= {} if extras is None else {"extras": extras}
+            parts = {
+                n: infer(v, n, bool(lead)) if n != "obs" else first_nest for n, v in values.items()
+            }
+            for name, nest in parts.items():
+                flatten(nest, values[name], lead)
+            return Schema(parts)
+
+        schema = self._outbox.settle_schema(True, propose)
+        self._pack_obs, self._pack_action, self._pack_reward = (
+            packer(schema.parts[name], lead) for name in ("obs", "action", "reward")
+        )
+        self._pack_extras: Packer = _refuse_extras
+        if "extras" in schema.parts:
+            self._pack_extras = _required(packer(schema.parts["extras"], lead))
+        self._has_extras = "extras" in schema.parts
+        arrays = (
+            np.frombuffer(data, dtype_named(field.dtype)).reshape(lead + field.shape)
+            for data, field in zip(self._obs, fields_of(first_nest), strict=True)
+        )
+        row: list[bytes] = []
+        self._pack_obs(unflatten(first_nest, arrays), row)
+        self._obs, self._obs_nest, self._schema = row, schema.parts["obs"], schema
+
+
+def _refuse_extras(value: Any, row: list[bytes]) -> None:
+    raise InvalidInputError("extras: the table's first step had none, so no step may have any")
+
+
+def _required(pack: Packer) -> Packer:
+    def pack_required(value: Any, row: list[bytes]) -> None:
+        if value is None:
+            raise InvalidInputError("extras: the table's first step had some, so every step must")
+        pack(value, row)
+
+    return pack_required
+
+
+def flags(value: Any, name: str, shape: tuple[int, ...]) -> Array:
+    if isinstance(value, dict):
+        raise InvalidInputError(f"{name}: expected one bool for each environment, got a dict")
+    array = as_array(value, name)
+    if array.shape != shape:
+        raise InvalidInputError(f"{name}: expected bools of shape {shape}, got {array.shape}")
+    if array.dtype != bool and not ((array == 0) | (array == 1)).all():
+        raise InvalidInputError(f"{name}: expected bools, got {array.dtype} other than 0 and 1")
+    return array.astype(bool, copy=False)
+
+
+def endings(terminated: Any, truncated: Any, shape: tuple[int, ...]) -> Array:
+    ended: Array = flags(terminated, "terminated", shape) * np.uint8(TERMINATED)
+    return ended | flags(truncated, "truncated", shape) * np.uint8(TRUNCATED)
