@@ -1,0 +1,119 @@
+"""Settings: a table's, and all that one shard process is told."""
+
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
+
+from replay_client import TLS, InvalidInputError, limits
+from replay_client.data.spec import TableSpec
+
+Kind = Literal["uniform", "prioritized", "episodic"]
+Fsync = Literal["second", "always", "never"]
+
+
+def _not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+_Number = BeforeValidator(_not_bool)
+
+
+class Table(BaseModel):
+    """A table. `capacity`, `min_size` and `max_bytes` are over all shards, in equal shares."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    name: Annotated[str, Field(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
+    kind: Kind = "uniform"
+    capacity: Annotated[int, Field(ge=1, le=2**53), _Number] = 1_000_000
+    max_bytes: Annotated[ByteSize | None, _Number] = None
+    min_size: Annotated[int, Field(ge=0), _Number] = 1
+    alpha: Annotated[float, Field(ge=0, le=10), _Number] = 0.6
+    epsilon: Annotated[float, Field(ge=0, le=1e9), _Number] = 0.001
+    samples_per_insert: Annotated[float | None, Field(gt=0, le=1e12), _Number] = None
+    tolerance: Annotated[float | None, Field(ge=0, le=1e18), _Number] = None
+    compression: Literal["auto", "none"] = "auto"
+
+    def __init__(
+        self,
+        name: str,
+        kind: Kind = "uniform",
+        capacity: int = 1_000_000,
+        *,
+        max_bytes: int | str | None = None,
+        min_size: int = 1,
+        alpha: float = 0.6,
+        epsilon: float = 0.001,
+        samples_per_insert: float | None = None,
+        tolerance: float | None = None,
+        compression: Literal["auto", "none"] = "auto",
+        **unknown: Any,
+    ) -> None:
+        given = {key: value for key, value in locals().items() if key in Table.model_fields}
+        try:
+            super().__init__(**given, **unknown)
+        except pydantic.ValidationError as error:
+            known = Table.model_fields
+            raise InvalidInputError(f"table {name!r}: {explain(error, known)}") from None
+
+    @pydantic.model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.min_size > self.capacity:
+            raise ValueError(
+                f"min_size {self.min_size:,} is above capacity {self.capacity:,}, "
+                f"so nothing could ever be drawn"
+            )
+        if self.tolerance is not None and self.samples_per_insert is None:
+            raise ValueError("tolerance has no meaning without samples_per_insert")
+        if self.max_bytes is not None and self.max_bytes < 1:
+            raise ValueError("max_bytes must be at least 1")
+        return self
+
+
+def spec_of(table: Table, shards: int) -> TableSpec:
+    ratio = table.samples_per_insert or 0.0
+    # Enough for a few batches and a few hundred inserts, so that neither side waits on each call.
+    tolerance = max(4096.0, 256 * ratio) if table.tolerance is None else table.tolerance
+    settings = table.model_dump(exclude={"max_bytes", "samples_per_insert", "tolerance"})
+    return TableSpec(**settings, samples_per_insert=ratio, tolerance=tolerance, shards=shards)
+
+
+class ShardConfig(BaseModel):
+    cluster: str
+    index: int
+    peers: list[str]
+    host: str
+    port: int
+    tables: list[Table]
+    memory: int  # this process's share of the machine's, in bytes
+    data_dir: Path | None
+    fsync: Fsync
+    salvage: bool
+    token: str | None = Field(repr=False)
+    tls: TLS | None
+    seed: int | None
+
+
+def explain(error: pydantic.ValidationError, known: Iterable[str]) -> str:
+    """Names the key of each fault, and the nearest known key to an unknown one."""
+    known, lines = list(known), []
+    for fault in error.errors():
+        key = ".".join(map(str, fault["loc"]))
+        message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if fault["type"] == "extra_forbidden":
+            nearest = difflib.get_close_matches(str(fault["loc"][-1]).lower(), known, n=1)
+            hint = (
+                f"did you mean {nearest[0]!r}?" if nearest else f"the keys are {', '.join(known)}"
+            )
+            lines.append(f"unknown key {key!r}: {hint}")
+        elif key and fault["type"] != "missing":
+            lines.append(f"{key}: {message}; got {fault['input']!r}")
+        else:
+            lines.append(f"{key}: {message}" if key else message)
+    return "; ".join(lines)

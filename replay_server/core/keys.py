@@ -1,0 +1,43 @@
+"""Keys are computed from positions, so they take no room."""
+
+import numpy as np
+
+from replay_client.data.arrays import Array
+
+
+class Keys:
+    """key = (position + offset) * shards + shard, with a new offset for each start of the shard.
+
+    A start may reuse positions, after a power cut or without a data directory. Its offset is fresh
+    and random, so that it does not reuse their keys.
+    """
+
+    def __init__(self, shard: int, shards: int) -> None:
+        self._shard, self._shards = shard, shards
+        self.starts: list[tuple[int, int]] = []  # first position and offset, both rising
+
+    def begin(self, tail: int, head: int, entropy: int) -> None:
+        """Numbers the steps from `head` on. `entropy` is 52 random bits."""
+        offset = self.starts[-1][1] + 2**30 + entropy % 2**34 if self.starts else entropy
+        earlier = [start for start in self.starts if start[0] < head]
+        while len(earlier) > 1 and earlier[1][0] <= tail:
+            del earlier[0]
+        self.starts = [*earlier, (head, offset)]
+
+    def of(self, positions: Array) -> Array:
+        firsts, offsets = np.array(self.starts).T
+        start = np.searchsorted(firsts, positions, "right") - 1 if len(firsts) > 1 else 0
+        keys: Array = (positions + offsets[start]) * self._shards + self._shard
+        return keys
+
+    def positions(self, keys: Array) -> Array:
+        """Negative for a key that this shard never gave."""
+        firsts, offsets = np.array(self.starts).T
+        serials = keys // self._shards
+        start = 0
+        if len(firsts) > 1:
+            start = np.maximum(np.searchsorted(firsts + offsets, serials, "right") - 1, 0)  # type: ignore[assignment]
+        positions = serials - offsets[start]
+        ends = np.append(firsts[1:], np.iinfo(np.int64).max)
+        ours = (serials * self._shards + self._shard == keys) & (positions < ends[start])
+        return np.where(ours, positions, -1)

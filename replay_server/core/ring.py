@@ -1,0 +1,89 @@
+"""The ring: which slot holds which step, and the memory of its columns."""
+
+import contextlib
+import mmap
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from replay_client.data.arrays import Array
+
+MAX_SLOTS = 2**31 - 64  # links are int32
+
+
+class Ring:
+    """Steps have positions 0, 1, 2... for ever. Those from `tail` up to `head` are held.
+
+    Slot 0 is never used, and stays zero in every column. So fresh memory is an empty ring, a link
+    of 0 is no link, and gathering slot 0 pads with zeros.
+    """
+
+    def __init__(self, slots: int, start: int = 0) -> None:
+        self.slots = slots
+        self.head = self.tail = self._released = start
+        self.rows = (slots + 8) // 8 * 8  # whole nodes of a sum tree
+        self.bytes_per_slot = 0
+        self._memory: list[tuple[mmap.mmap, int]] = []
+
+    def __len__(self) -> int:
+        return self.head - self.tail
+
+    def column(self, dtype: DTypeLike, *width: int) -> Array:
+        row_bytes = np.dtype(dtype).itemsize * int(np.prod(width))
+        memory = lazy_memory(self.rows * row_bytes)
+        self._memory.append((memory, row_bytes))
+        self.bytes_per_slot += row_bytes
+        return np.ndarray((self.rows, *width), dtype, memory)
+
+    def slot_of(self, positions: Array) -> Array:
+        return positions % self.slots + 1
+
+    def position_of(self, slots: Array) -> Array:
+        positions = slots + (self.tail - self.tail % self.slots - 1)
+        positions[positions < self.tail] += self.slots
+        return positions
+
+    def spans(self, start: int, stop: int) -> Iterator[slice]:
+        """The slots of these positions: one slice, or two where the ring wraps."""
+        while start < stop:
+            first = start % self.slots
+            length = min(stop - start, self.slots - first)
+            yield slice(first + 1, first + 1 + length)
+            start += length
+
+    def slots_between(self, start: int, stop: int) -> Array:
+        pieces = [np.arange(span.start, span.stop) for span in self.spans(start, stop)]
+        return pieces[0] if len(pieces) == 1 else np.concatenate([np.arange(0), *pieces])
+
+    def read(self, column: Array, start: int, stop: int) -> Array:
+        return np.concatenate([column[:0], *(column[span] for span in self.spans(start, stop))])
+
+    def write(self, column: Array, start: int, values: Array) -> None:
+        done = 0
+        for span in self.spans(start, start + len(values)):
+            length = span.stop - span.start
+            column[span] = values[done : done + length]
+            done += length
+
+    def release_unused(self) -> None:
+        """Gives evicted slots' pages back, or a ring that is never full would come to hold all."""
+        start = max(self._released, self.head - self.slots)
+        if self.tail - start < max(len(self) // 32, 1):
+            return
+        self._released = self.tail
+        for span in self.spans(max(start - mmap.PAGESIZE, self.head - self.slots), self.tail):
+            for memory, row_bytes in self._memory:
+                first = -(-span.start * row_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+                last = span.stop * row_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+                if first < last:
+                    memory.madvise(mmap.MADV_DONTNEED, first, last - first)
+
+
+def lazy_memory(size: int) -> mmap.mmap:
+    """Zeros that take room only once they are written."""
+    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # Draws read at random, so small pages would make a large table miss the TLB each time.
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, and not always
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory

@@ -1,0 +1,169 @@
+"""The server, as a Python object."""
+
+import hashlib
+import multiprocessing.util
+import os
+import secrets
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Self, get_args
+
+from replay_client import TLS, InvalidInputError, ReplayError, limits
+from replay_client.cluster.addresses import join_address, parse_addresses, split_address
+from replay_client.cluster.shard import check_token
+from replay_client.cluster.tls import read_pems
+from replay_server import machine
+from replay_server.config import Fsync, ShardConfig, Table
+from replay_server.launcher import Launcher
+
+MAX_TABLES = 1024
+
+
+class Server:
+    """Starts the shards as child processes, and returns once they serve.
+
+    They take consecutive ports, are restarted if they die, and end with this process. With
+    `peers` and `shard_index`, it runs one shard of a cluster that spans hosts.
+    """
+
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        *,
+        shards: int = 1,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        data_dir: str | os.PathLike[str] | None = None,
+        token: str | None = None,
+        insecure: bool = False,
+        seed: int | None = None,
+        peers: str | Sequence[str] | None = None,
+        shard_index: int | None = None,
+        fsync: Fsync = "second",
+        salvage: bool = False,
+        tls: TLS | None = None,
+    ) -> None:
+        shards = limits.whole_number("shards", shards, 1, limits.MAX_SHARDS)
+        port = limits.whole_number("port", port, 0, 65536 - shards)
+        host = str(host).strip("[]")
+        cluster = _checked_peers(peers, shard_index, shards)
+        tables = _checked_tables(tables, len(cluster) or shards)
+        token = check_token(token)
+        _check_locked(host, token, tls, insecure)
+        if fsync not in get_args(Fsync):
+            raise InvalidInputError(f"fsync must be one of {get_args(Fsync)}; got {fsync!r}")
+        if seed is not None:
+            seed = limits.whole_number("seed", seed, 0)
+        directory = None if data_dir is None else Path(data_dir).expanduser().absolute()
+
+        def launch(name: str, ports: dict[int, int], sharing: int) -> None:
+            for each in ports.values():
+                machine.check_port(host, each)
+            self._launcher = Launcher()
+            self._launcher.start(
+                [
+                    ShardConfig(
+                        cluster=name,
+                        index=index,
+                        peers=self.addresses,
+                        host=host,
+                        port=ports[index],
+                        tables=tables,
+                        memory=machine.memory_limit() // sharing,
+                        data_dir=directory,
+                        fsync=fsync,
+                        salvage=salvage,
+                        token=token,
+                        tls=tls,
+                        seed=seed,
+                    )
+                    for index in ports
+                ]
+            )
+
+        self.addresses: list[str] = cluster
+        """One for each shard of the cluster."""
+        if shard_index is not None:
+            own_host, own_port = split_address(cluster[shard_index])
+            sharing = sum(split_address(peer)[0] == own_host for peer in cluster)
+            name = hashlib.sha256(",".join(cluster).encode()).hexdigest()[:16]
+            launch(name, {shard_index: port or own_port}, sharing)
+        for attempts_left in reversed(range(0 if cluster else 3)):
+            first = port or machine.free_ports(host, shards)
+            ports = dict(enumerate(range(first, first + shards)))
+            self.addresses = [join_address(machine.reachable_host(host), p) for p in ports.values()]
+            try:
+                launch(secrets.token_hex(8), ports, shards)
+                break
+            except ReplayError as error:  # a free port can be taken before its shard is up
+                if port or not attempts_left or "is taken" not in str(error):
+                    raise
+        self.address: str = self.addresses[shard_index or 0]
+        # After clients have flushed and children have ended, and only in this process.
+        self._stop = multiprocessing.util.Finalize(None, self._launcher.stop, exitpriority=-10)
+
+    def stop(self) -> None:
+        self._stop()
+
+    def wait(self) -> None:
+        """Blocks until the server is stopped. Raises if that was because a shard can't restart."""
+        self._launcher.stopped.wait()
+        if self._launcher.failure is not None:
+            raise self._launcher.failure
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def __repr__(self) -> str:
+        return f"Server({','.join(self.addresses)!r})"
+
+
+def _checked_peers(peers: str | Sequence[str] | None, index: int | None, shards: int) -> list[str]:
+    if (peers is None) != (index is None):
+        raise InvalidInputError("peers and shard_index go together: give both or neither")
+    if peers is None:
+        return []
+    addresses = parse_addresses(peers)
+    limits.within("peers", len(addresses), limits.MAX_SHARDS)
+    if shards != 1:
+        raise InvalidInputError("with peers, each server runs one shard: leave shards out")
+    if len(set(addresses)) < len(addresses):
+        raise InvalidInputError(f"peers names an address twice: {','.join(addresses)}")
+    if limits.whole_number("shard_index", index, 0) >= len(addresses):
+        raise InvalidInputError(
+            f"shard_index {index} is past the {len(addresses)} peers, which count from 0"
+        )
+    return addresses
+
+
+def _checked_tables(given: Iterable[Table], shards: int) -> list[Table]:
+    tables = list(given) if isinstance(given, Iterable) and not isinstance(given, Table) else []
+    if not tables or not all(isinstance(table, Table) for table in tables):
+        raise InvalidInputError(f"tables must be a list of one or more Table; got {given!r}")
+    limits.within("tables", len(tables), MAX_TABLES)
+    names = [table.name for table in tables]
+    for table in tables:
+        if names.count(table.name) > 1:
+            raise InvalidInputError(f"two tables are named {table.name!r}")
+        if table.capacity < shards:
+            raise InvalidInputError(
+                f"table {table.name!r}: capacity {table.capacity} is below the {shards} shards, "
+                f"each of which holds an equal share"
+            )
+    return tables
+
+
+def _check_locked(host: str, token: str | None, tls: TLS | None, insecure: bool) -> None:
+    if tls is not None:
+        if not isinstance(tls, TLS) or tls.cert is None:
+            raise InvalidInputError("a server's tls must be a TLS with cert and key")
+        read_pems(tls)
+    if not (machine.is_loopback(host) or token or insecure or (tls and tls.mutual)):
+        raise InvalidInputError(
+            f"on host {host}, anyone who reaches the port could read and change the tables. Set a "
+            f"token (REPLAY_TOKEN, --token-file or token=), or use mutual TLS, or on a network "
+            f"that you trust pass --insecure (insecure=True)"
+        )

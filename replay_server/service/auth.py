@@ -1,0 +1,39 @@
+"""The token, checked on every call but the health check, before any of its message is parsed."""
+
+import hashlib
+import hmac
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from replay_server.service.routing import Context
+
+_OPEN_TO_ALL = "/grpc.health.v1.Health/"  # Kubernetes' probes carry no token
+
+
+class TokenCheck(grpc.aio.ServerInterceptor):
+    def __init__(self, token: str) -> None:
+        self._digest = _digest(f"Bearer {token}")
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
+    ) -> Any:
+        given = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
+        is_open = handler_call_details.method.startswith(_OPEN_TO_ALL)
+        if is_open or hmac.compare_digest(_digest(given), self._digest):
+            return await continuation(handler_call_details)
+
+        async def refuse(_: Any, context: Context) -> None:
+            fault = "the token is wrong" if given else "the server wants a token"
+            await context.abort(
+                grpc.StatusCode.UNAUTHENTICATED, f"{fault}: pass token=, or set REPLAY_TOKEN"
+            )
+
+        # As a stream, whatever the call's own kind, so that gRPC does not wait for its message.
+        return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+def _digest(text: str) -> bytes:
+    """Of one length, so that the comparison's time tells nothing of the token's."""
+    return hashlib.sha256(text.encode(errors="replace")).digest()

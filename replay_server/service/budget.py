@@ -1,0 +1,59 @@
+"""Keeps a shard's tables inside their memory."""
+
+import logging
+
+from replay_client.limits import MIB
+from replay_server.config import ShardConfig, Table
+from replay_server.core.state import TableState
+
+log = logging.getLogger("replay_server")
+
+_TABLES_SHARE = 0.6  # of the memory; the rest is for requests, batches and other processes
+_PROCESS_BYTES = 100 * MIB
+
+
+class Budget:
+    """A table with `max_bytes` has its own. The others share the rest, and the largest yields."""
+
+    def __init__(self, config: ShardConfig) -> None:
+        self._shards = len(config.peers)
+        self._own = {t.name: t.max_bytes // self._shards for t in config.tables if t.max_bytes}
+        safe = int(max(config.memory - _PROCESS_BYTES, 32 * MIB) * _TABLES_SHARE)
+        self._shared = max(safe - sum(self._own.values()), safe // 10)
+        self._sharing: dict[TableState, int] = {}  # and the bytes of each
+        self._told: set[str] = set()
+
+    def max_bytes(self, table: Table) -> int:
+        return self._own.get(table.name, self._shared)
+
+    def enforce(self, state: TableState) -> list[TableState]:
+        """Call this after a table has grown. Returns the tables that evicted for bytes."""
+        if state.table is None:
+            return []
+        limits = {state: state.max_bytes}
+        if state.spec.name not in self._own:
+            self._sharing[state] = state.bytes
+            if (excess := sum(self._sharing.values()) - self._shared) > 0:
+                largest = max(self._sharing, key=self._sharing.__getitem__)
+                limits[largest] = self._sharing[largest] - excess
+        trimmed = [each for each, limit in limits.items() if each.table and each.table.trim(limit)]
+        self._sharing.update({each: each.bytes for each in trimmed if each in self._sharing})
+        short_ring = state.evicted and state.table.ring.slots < state.spec.share(state.shard)
+        for each in [*trimmed, state] if short_ring else trimmed:
+            self._tell(each)
+        return trimmed
+
+    def _tell(self, state: TableState) -> None:
+        spec = state.spec
+        if spec.name in self._told or not state.size:
+            return
+        self._told.add(spec.name)
+        log.warning(
+            "table %r is evicting for bytes, with %s of this shard's %s steps held, to stay within "
+            "%s. Its capacity would need max_bytes of about %s over all shards",
+            spec.name,
+            f"{state.size:,}",
+            f"{spec.share(state.shard):,}",
+            "max_bytes" if spec.name in self._own else "the machine's memory",
+            f"{state.bytes / state.size * spec.capacity / 1e6:,.1f} MB",
+        )

@@ -1,0 +1,160 @@
+"""The service's calls. protos/replay.proto says what each promises."""
+
+import collections
+import logging
+import secrets
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from replay_client import InvalidInputError, ReplayError
+from replay_client.cluster.addresses import split_address
+from replay_client.data.spec import table_named
+from replay_client.wire import replay_pb2 as pb
+from replay_client.wire.schemas import read_schema, write_schema
+from replay_server.config import ShardConfig
+from replay_server.service.hosted import HostedTable
+from replay_server.service.peers import Peers
+from replay_server.service.routing import MAX_REASON, Context
+from replay_server.storage.disk import DiskError
+
+log = logging.getLogger("replay_server")
+
+_REMEMBERED_REFUSALS = 10_000
+
+
+class Handlers:
+    def __init__(self, config: ShardConfig, tables: dict[str, HostedTable], peers: Peers) -> None:
+        self._config, self._tables, self._peers = config, tables, peers
+        self._place = pb.Place(index=config.index, shards=len(config.peers))
+        # If a refusal's reply is lost, the request that is sent again must not pass for stored.
+        self._refusals: collections.OrderedDict[tuple[int, int], pb.Refusal]
+        self._refusals = collections.OrderedDict()
+
+    async def describe(self, request: pb.DescribeRequest, _: Context) -> pb.DescribeResponse:
+        names = [field.name for field in pb.TableSpec.DESCRIPTOR.fields]
+        specs = [table.spec for table in self._tables.values()]
+        return pb.DescribeResponse(
+            cluster=self._config.cluster,
+            place=self._place,
+            peers=self._config.peers,
+            one_host=len({split_address(peer)[0] for peer in self._config.peers}) == 1,
+            tables=[
+                pb.TableSpec(**{name: getattr(spec, name) for name in names}) for spec in specs
+            ],
+            alive=await self._peers.probe(request.probe[: len(self._config.peers)]),
+        )
+
+    async def declare(self, request: pb.DeclareRequest, _: Context) -> pb.DeclareResponse:
+        table = self._table(request.table)
+        if request.HasField("proposal"):
+            table.adopt(read_schema(request.proposal))
+        response = pb.DeclareResponse(turn=table.turns)
+        table.turns += request.take_turn
+        if table.state.table is not None:
+            response.schema.CopyFrom(write_schema(table.state.table.schema))
+        return response
+
+    async def insert(self, context: Context) -> None:
+        if (raw := await context.read()) is grpc.aio.EOF:
+            return
+        request = pb.InsertRequest.FromString(raw)
+        table, writer = self._open(request), request.open.writer or secrets.randbits(63) + 1
+        schema = read_schema(request.open.schema)
+        if (own := table.adopt(schema).schema) != schema:
+            raise InvalidInputError(
+                f"table {table.spec.name!r} holds {own}, but this actor began with {schema}"
+            )
+        with table.connected(writer):
+            await context.write(await self._insert(table, writer, request, raw))
+            async for raw in _requests(context):
+                request = pb.InsertRequest.FromString(raw)
+                await context.write(await self._insert(table, writer, request, raw))
+
+    async def _insert(
+        self, table: HostedTable, writer: int, request: pb.InsertRequest, raw: bytes
+    ) -> pb.InsertResponse:
+        refusal = self._refusals.get((writer, request.sequence))
+        if refusal is None and (
+            request.HasField("steps") or request.HasField("late") or request.cut
+        ):
+            try:
+                refusal = await table.insert(writer, request, raw)
+            except Exception as error:
+                refusal = _refusal(error, request.steps.count)
+            if refusal is not None and request.sequence:
+                self._refusals[writer, request.sequence] = refusal
+                if len(self._refusals) > _REMEMBERED_REFUSALS:
+                    self._refusals.popitem(last=False)
+        return pb.InsertResponse(sequence=request.sequence, refusal=refusal)
+
+    async def sample(self, context: Context) -> None:
+        table = None
+        async for raw in _requests(context):
+            request, response = pb.SampleRequest.FromString(raw), pb.SampleResponse()
+            table = table or self._open(request)
+            try:
+                if request.HasField("updates"):
+                    table.update(request.updates)
+                    await table.disk.confirm()
+                    response.warning = table.disk.trouble
+                if request.HasField("draw"):
+                    await table.draw(request.draw, response)
+            except Exception as error:
+                response = pb.SampleResponse(refusal=_refusal(error))
+            await context.write(response)
+
+    async def update_priorities(
+        self, request: pb.UpdatePrioritiesRequest, _: Context
+    ) -> pb.UpdatePrioritiesResponse:
+        table = self._table(request.table)
+        stale = table.update(request.updates)
+        await table.disk.confirm()
+        return pb.UpdatePrioritiesResponse(stale=stale)
+
+    async def wait(self, request: pb.WaitRequest, _: Context) -> pb.WaitResponse:
+        gate = self._table(request.table).gate
+        await gate.wait_for_change(request.version, request.lacks_data, request.reason[:MAX_REASON])
+        return pb.WaitResponse()
+
+    async def last(self, request: pb.LastRequest, _: Context) -> pb.LastResponse:
+        return self._table(request.table).last()
+
+    async def info(self, request: pb.InfoRequest, _: Context) -> pb.InfoResponse:
+        return self._table(request.table).info()
+
+    async def gossip(self, request: pb.News, _: Context) -> pb.News:
+        self._peers.hear(request)
+        return self._peers.news()
+
+    def _table(self, name: str) -> HostedTable:
+        return table_named(name, self._tables)
+
+    def _open(self, request: pb.InsertRequest | pb.SampleRequest) -> HostedTable:
+        if not request.HasField("open"):
+            raise InvalidInputError("a stream's first request must have `open`")
+        theirs, ours = request.open.place, self._place
+        if request.open.HasField("place") and theirs != ours:
+            raise ReplayError(
+                f"this is shard {ours.index} of {ours.shards}, but the client knew it as shard "
+                f"{theirs.index} of {theirs.shards}: the cluster has changed, so make a new client"
+            )
+        return self._table(request.open.table)
+
+
+async def _requests(context: Context) -> AsyncIterator[Any]:
+    while (raw := await context.read()) is not grpc.aio.EOF:
+        yield raw
+
+
+def _refusal(error: Exception, steps: int = 0) -> pb.Refusal:
+    code, reason = pb.Refusal.INVALID, str(error)
+    if isinstance(error, DiskError):
+        code = pb.Refusal.NO_ROOM
+    elif not isinstance(error, InvalidInputError | DecodeError):
+        # Ending the stream would only make the client send the same request for ever.
+        log.error("a request failed", exc_info=error)
+        code, reason = pb.Refusal.INTERNAL, f"the shard failed: {error!r}"
+    return pb.Refusal(code=code, reason=reason[:MAX_REASON], steps=steps)

@@ -1,0 +1,223 @@
+"""One table as the service sees it: each request is checked, journaled, applied and answered."""
+
+import asyncio
+import collections
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from replay_client import InvalidInputError, limits
+from replay_client.data.schema import Schema
+from replay_client.data.steps import Insertion
+from replay_client.wire import replay_pb2 as pb
+from replay_client.wire.draws import read_view, write_drawn
+from replay_client.wire.inserts import read_insertion, read_updates
+from replay_client.wire.schemas import write_schema
+from replay_server.core.indexes import Window
+from replay_server.core.state import TableState
+from replay_server.core.table import TableShard
+from replay_server.service.budget import Budget
+from replay_server.service.gate import Gate
+from replay_server.storage.disk import Disk
+
+# Seconds that a writer may be without a stream before its open episodes are closed as truncated.
+_GRACE = 3.0
+_GRACE_AFTER_RESTART = 10.0
+
+
+class HostedTable:
+    def __init__(
+        self, state: TableState, disk: Disk, budget: Budget, stir_peers: Callable[[], None]
+    ) -> None:
+        self.state, self.spec, self.disk = state, state.spec, disk
+        self.gate = Gate(state)
+        self.turns = 0
+        self._budget, self._stir_peers = budget, stir_peers
+        self._schema_bytes = b""
+        self._streams: collections.Counter[int] = collections.Counter()  # by writer
+        self._dismissals: dict[int, asyncio.TimerHandle] = {}
+        for writer in state.lingering_writers():
+            self._dismiss_later(writer, _GRACE_AFTER_RESTART)
+        budget.enforce(state)
+
+    def adopt(self, schema: Schema) -> TableShard:
+        """The table, which keeps the schema that it has, if any."""
+        if self.state.table is None:
+            self.state.table = self.state.prepare(schema)
+            self.disk.record_schema()
+        return self.state.table
+
+    @contextlib.contextmanager
+    def connected(self, writer: int) -> Iterator[None]:
+        self._streams[writer] += 1
+        if writer in self._dismissals:
+            self._dismissals.pop(writer).cancel()
+        try:
+            yield
+        finally:
+            self._streams[writer] -= 1
+            if not self._streams[writer]:
+                del self._streams[writer]
+                self._dismiss_later(writer, _GRACE)
+
+    def _dismiss_later(self, writer: int, delay: float) -> None:
+        self._dismissals[writer] = asyncio.get_running_loop().call_later(
+            delay, self._dismiss, writer
+        )
+
+    def _dismiss(self, writer: int) -> None:
+        del self._dismissals[writer]
+        if writer not in self.state.lingering_writers():
+            return
+        now = time.time()
+        if self.disk.record_dismissal(writer, now):
+            self.state.dismiss(writer, now)
+            self._grew(self.state.priorities.highest, self.state.inserted)
+        else:
+            self._dismiss_later(writer, _GRACE)
+
+    async def insert(self, writer: int, request: pb.InsertRequest, raw: bytes) -> pb.Refusal | None:
+        """Raises if nothing was stored. Returns a refusal if only some episodes were not."""
+        state, table = self.state, self.state.table
+        assert table is not None
+        refusal = None
+        if not state.has_seen(writer, request.sequence):
+            insertion = read_insertion(request, table.schema, self.spec, writer)
+            await self.disk.keep_up()
+            if insertion.packed is not None:
+                await self.gate.admit_insert()
+            # The writer may have sent it again meanwhile, on a new stream.
+            if not state.has_seen(writer, request.sequence):
+                refusal = self._apply(table, insertion, raw)
+        await self.disk.confirm()
+        return refusal
+
+    def _apply(self, table: TableShard, insertion: Insertion, raw: bytes) -> pb.Refusal | None:
+        state, steps, refused, now = self.state, None, {}, time.time()
+        if insertion.packed is not None:
+            state.check_open_episodes(insertion.packed.steps)
+            steps = table.store.take_in(insertion.packed)
+            if table.unfinished:
+                refused = table.unfinished.too_large(steps, state.max_bytes)
+        try:
+            self.disk.record_insert(insertion.writer, refused, now, raw)
+        except BaseException:
+            if steps is not None:
+                table.store.release(steps)
+            raise
+        highest, inserted = state.priorities.highest, state.inserted
+        state.insert(insertion, steps, refused, now)
+        self._grew(highest, inserted)
+        if not refused:
+            return None
+        room = f"room for {table.ring.slots:,} steps (capacity) and {state.max_bytes:,} bytes"
+        reason = self.spec.too_long(max(refused.values()), f"{room} (max_bytes)")
+        return pb.Refusal(code=pb.Refusal.INVALID, reason=reason, steps=sum(refused.values()))
+
+    def _grew(self, highest: float, inserted: int) -> None:
+        """The arguments are from before the change."""
+        # Growth of open episodes evicts nothing, in case they turn out too large.
+        if self.state.inserted > inserted:
+            self._budget.enforce(self.state)
+        self.disk.record_counters()
+        self.gate.grew()
+        filling = inserted < self.spec.min_size  # peers must know, in case this shard is lost
+        if self.spec.samples_per_insert or filling or self.state.priorities.highest > highest:
+            self._stir_peers()
+
+    def update(self, updates: pb.Updates) -> int:
+        """Returns how many keys were stale."""
+        state = self.state
+        keys, priorities = read_updates(updates, self.spec)
+        highest, stale = state.priorities.highest, len(keys)
+        if state.table is not None:
+            if state.table.masses is not None:
+                self.disk.record_updates(keys, priorities)
+            stale = state.table.update(keys, priorities)
+        state.stale_updates += stale
+        self.disk.record_counters()
+        if state.priorities.highest > highest:
+            self._stir_peers()
+        return stale
+
+    async def draw(self, draw: pb.Draw, response: pb.SampleResponse) -> None:
+        state, spec, table, mass = self.state, self.spec, self.state.table, 0.0
+        view = read_view(draw.view)
+        spec.check_draw(view, draw.count, draw.distinct)
+        if table is not None:
+            view = spec.resolve(view, table.schema)
+            table.check_size(view, draw.count)
+            while (index := table.indexes.get(Window.of(view))) is None:
+                await asyncio.sleep(0)
+            mass = index.tree.total
+        if draw.count:
+            size = state.size + sum(
+                min(inserted, spec.share(shard))
+                for shard, inserted in enumerate(state.ledger.inserted)
+                if shard != state.shard
+            )
+            size, lead = (spec.capacity, 0.0) if draw.admitted else (size, state.lead)
+            if shortfall := spec.shortfall(size, mass, draw.count * draw.distinct, lead):
+                response.shortfall = shortfall.reason
+            elif table is not None and index is not None:
+                drawn, steps = table.draw(index, view, draw.count, draw.distinct)
+                if not draw.chunks:
+                    drawn.unpack()
+                sent = sum(sum(map(len, each.blobs)) for each in drawn.chunks.values())
+                limits.within("bytes of chunks in one batch", sent, limits.MAX_BATCH_BYTES)
+                write_drawn(response.drawn, drawn, self._schema(table))
+                self._drew(steps)
+        status = response.status
+        status.mass, status.size, status.full = mass, state.size, state.evicted > 0
+        status.version = self.gate.version
+        status.inserted.extend(state.ledger.inserted)
+        status.sampled.extend(state.ledger.sampled)
+
+    def _drew(self, steps: int) -> None:
+        self.state.count_sampled(steps)
+        self.disk.record_counters()
+        if self.spec.samples_per_insert:
+            self.gate.drew()
+            self._stir_peers()
+
+    def last(self) -> pb.LastResponse:
+        table = self.state.table
+        response = pb.LastResponse(version=self.gate.version)
+        if table is not None and len(table.ring):
+            response.time, response.writer, response.tally = self.state.newest
+            drawn = table.newest()
+            drawn.unpack()
+            write_drawn(response.drawn, drawn, self._schema(table))
+        return response
+
+    def info(self) -> pb.InfoResponse:
+        state = self.state
+        counters = ["size", "bytes", "inserted", "sampled", "evicted", "stale_updates", "dropped"]
+        return pb.InfoResponse(
+            **{name: getattr(state, name) for name in counters},
+            capacity=self.spec.share(state.shard),
+            episodes=state.table.episodes if state.table else 0,
+            waiting=self.gate.waiting(),
+            lead=state.lead if self.spec.samples_per_insert else 0,
+        )
+
+    def tell(self, news: pb.News.Table) -> None:
+        news.highest_priority = self.state.priorities.highest
+        news.inserted.extend(self.state.ledger.inserted)
+        news.sampled.extend(self.state.ledger.sampled)
+
+    def hear(self, news: pb.News.Table) -> None:
+        priorities, ledger = self.state.priorities, self.state.ledger
+        if not len(news.inserted) == len(news.sampled) == self.spec.shards:
+            raise InvalidInputError(f"news must have counts for {self.spec.shards} shards")
+        if priorities.highest < news.highest_priority <= self.spec.max_priority:
+            priorities.highest = news.highest_priority
+        inserted = sum(ledger.inserted)
+        ledger.merge(news.inserted, news.sampled)
+        self.gate.drew()
+        if sum(ledger.inserted) > inserted:
+            self.gate.grew()
+
+    def _schema(self, table: TableShard) -> bytes:
+        self._schema_bytes = self._schema_bytes or write_schema(table.schema).SerializeToString()
+        return self._schema_bytes

@@ -1,0 +1,88 @@
+"""Puts a shard together, and serves it."""
+
+import contextlib
+import secrets
+from collections.abc import AsyncIterator
+
+import grpc
+import numpy as np
+
+from replay_client import ReplayError, limits
+from replay_client.cluster.addresses import join_address
+from replay_client.cluster.tls import read_pems
+from replay_server.config import ShardConfig, spec_of
+from replay_server.core.state import TableState
+from replay_server.service.auth import TokenCheck
+from replay_server.service.budget import Budget
+from replay_server.service.handlers import Handlers
+from replay_server.service.hosted import HostedTable
+from replay_server.service.peers import Peers
+from replay_server.service.routing import route
+from replay_server.storage.directory import open_directory
+
+MAX_CONNECTIONS = 10_000
+
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # or two servers could share a port unnoticed
+    ("grpc.max_receive_message_length", limits.MAX_REQUEST_BYTES),
+    # Ping clients, to clear away dead ones; and let them ping a call that waits for days.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.max_ping_strikes", 0),
+    # By default gRPC starts to cancel calls when 1,000 arrive at once.
+    ("grpc.server.max_pending_requests", 4 * MAX_CONNECTIONS),
+    ("grpc.server.max_pending_requests_hard_limit", 4 * MAX_CONNECTIONS),
+]
+
+
+@contextlib.asynccontextmanager
+async def serving(config: ShardConfig) -> AsyncIterator[None]:
+    budget = Budget(config)
+    states = [
+        TableState(
+            spec_of(table, len(config.peers)),
+            config.index,
+            budget.max_bytes(table),
+            np.random.default_rng(
+                None if config.seed is None else [config.seed, config.index, *table.name.encode()]
+            ),
+        )
+        for table in config.tables
+    ]
+    async with contextlib.AsyncExitStack() as stack:
+        disks = await stack.enter_async_context(open_directory(config, states))
+        peers = Peers(config)
+        tables = {}
+        for state, disk in zip(states, disks, strict=True):
+            state.keys.begin(state.evicted, state.inserted, secrets.randbits(52))
+            disk.start()
+            tables[state.spec.name] = HostedTable(state, disk, budget, peers.stir)
+        await stack.enter_async_context(peers.gossiping(tables))
+
+        server = grpc.aio.server(
+            handlers=[route(Handlers(config, tables, peers))],
+            interceptors=[TokenCheck(config.token)] if config.token else [],
+            options=_OPTIONS,
+        )
+        _listen(server, config)
+        await server.start()
+        stack.push_async_callback(server.stop, None)
+        yield
+
+
+def _listen(server: grpc.aio.Server, config: ShardConfig) -> None:
+    address = join_address(config.host, config.port)
+    try:
+        if config.tls is None:
+            server.add_insecure_port(address)
+            return
+        ca, key, cert = read_pems(config.tls)
+        assert key is not None and cert is not None
+        mutual = config.tls.mutual
+        credentials = grpc.ssl_server_credentials([(key, cert)], ca if mutual else None, mutual)
+        server.add_secure_port(address, credentials)
+    except RuntimeError:
+        raise ReplayError(f"port {config.port} is taken: can't listen on {address}") from None

@@ -1,0 +1,1 @@
+"""Tables on disk: a journal of requests, and snapshots that keep it short."""
