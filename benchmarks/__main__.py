@@ -1,0 +1,86 @@
+"""Measures this server beside Reverb and cpprb or, with a study's name, by itself."""
+
+import argparse
+import itertools
+import pkgutil
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.chart import draw_chart
+from benchmarks.compare import compare, machine
+from benchmarks.report import LABELS
+from benchmarks.workloads import WORKLOADS
+
+STUDIES = {
+    "memory": "a million Atari steps, tables turning over, and draws from 10 million steps",
+    "durability": "the cost of the journal, waits during snapshots, and the speed of a restore",
+    "growth": "more shards, actors and steps, larger items, and reading while writing",
+}
+
+
+def main() -> None:
+    options = _parser().parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    if options.study:
+        study = pkgutil.resolve_name(f"benchmarks.studies.{options.study}:run")
+        with (options.out / f"{options.study}.md").open("w", encoding="utf-8") as file:
+            for part in itertools.chain([f"{machine()}.\n"], study()):
+                print(part, flush=True)
+                print(part, file=file)
+        return
+    interpreters = {"reverb": options.reverb_python, "cpprb": options.cpprb_python}
+    report = compare(
+        options.workloads,
+        options.contenders,
+        interpreters,
+        options.rounds,
+        options.seconds,
+        options.steps,
+    )
+    print(report.markdown())
+    (options.out / "comparison.md").write_text(report.markdown(), encoding="utf-8")
+    (options.out / "comparison.json").write_text(report.json())
+    if report.speeds:
+        draw_chart(report, options.out / "comparison.svg")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("study", nargs="?", choices=STUDIES, help="; ".join(map(": ".join, STUDIES.items())))
+    add("--out", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
+    add = parser.add_argument_group("the comparison").add_argument
+    for flag, names in (("workloads", list(WORKLOADS)), ("contenders", list(LABELS))):
+        add(
+            f"-{flag[0]}",
+            f"--{flag}",
+            nargs="+",
+            choices=names,
+            default=names,
+            metavar="NAME",
+            help="any of %(choices)s (default: all)",
+        )
+    add("--rounds", type=_at_least(int, 1), default=5, help="default: %(default)s")
+    add("--seconds", type=_at_least(float, 0.01), default=2, help="of a timed span (default: 2)")
+    add("--steps", type=_at_least(int, 10_000), default=10**6, help="in a table (default: 1000000)")
+    for peer in ("reverb", "cpprb"):
+        add(
+            f"--{peer}-python",
+            type=Path,
+            metavar="PATH",
+            help=f"an interpreter that has {peer} and psutil (default: install them in the cache)",
+        )
+    return parser
+
+
+def _at_least(kind: Callable[[str], float], least: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not kind(text) >= least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, got {text}")
+        return kind(text)
+
+    return number
+
+
+if __name__ == "__main__":
+    main()
