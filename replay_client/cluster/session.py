@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from replay_client.cluster.cluster import Cluster
 from replay_client.cluster.patience import Patience
@@ -34,8 +34,8 @@ Link = TypeVar("Link", bound=TableLink)
 
 
 class Session(Generic[Link]):
-    _connected: "weakref.WeakSet[Session[Link]]" = weakref.WeakSet()
-    _forked_from_grpc = False
+    _connected: ClassVar["weakref.WeakSet[Session[Any]]"] = weakref.WeakSet()
+    _forked_from_grpc: ClassVar[bool] = False
 
     def __init__(self, addresses: list[str], access: Access, owner: object) -> None:
         self._addresses, self.access, self._owner = addresses, access, weakref.ref(owner)

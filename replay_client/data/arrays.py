@@ -28,7 +28,8 @@ def dtype_named(name: str) -> np.dtype[Any]:
         raise InvalidInputError(
             "bfloat16 needs ml_dtypes: pip install 'replay-server[bfloat16]'"
         ) from None
-    return np.dtype(ml_dtypes.bfloat16)
+    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return dtype
 
 
 @functools.cache

@@ -47,7 +47,7 @@ def pack(rows: Rows, run_lengths: Sequence[int]) -> Chunks:
             block = rows[start:stop]
             # After a few failures in a row, only a sample of the rest is tried.
             hopeful = failures < 4 or failures % 16 == 0
-            blob = _compress(block.reshape(-1), store_size=False) if hopeful else None
+            blob = _compress(block.reshape(-1).data, store_size=False) if hopeful else None
             if blob is not None and len(blob) <= _WORTH_IT * block.size:
                 blobs.append(bytes(blob))
                 counts.append(len(block))

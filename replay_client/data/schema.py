@@ -95,10 +95,9 @@ Nest = Field | Branch
 
 @functools.cache
 def _named_tuple(name: str, keys: tuple[str, ...]) -> Any:
-    made: Any = collections.namedtuple(name, keys, rename=True)  # type: ignore[misc]
     # No module holds this class, so pickle needs to be told how to make it again.
-    made.__reduce__ = lambda self: (_remade, (name, keys, tuple(self)))
-    return made
+    methods = {"__slots__": (), "__reduce__": lambda self: (_remade, (name, keys, tuple(self)))}
+    return type(name, (collections.namedtuple(name, keys, rename=True),), methods)
 
 
 def _remade(name: str, keys: tuple[str, ...], values: tuple[Any, ...]) -> Any:
@@ -144,7 +143,7 @@ def _key(key: object, path: str) -> Key:
     if isinstance(key, str):
         limits.within(f"{path}: characters in a key", len(key), limits.MAX_NAME_LENGTH)
         return str.__str__(key)
-    if isinstance(key, int | np.integer) and not isinstance(key, bool) and abs(key) < 2**63:
+    if isinstance(key, int | np.integer) and not isinstance(key, bool) and abs(int(key)) < 2**63:
         return int(key)
     raise InvalidInputError(f"{path}: dict keys must be strings or integers; got {key!r}")
 

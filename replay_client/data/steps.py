@@ -81,7 +81,7 @@ class Steps:
 
 @dataclass
 class PackedSteps:
-    """Steps whose large fields are in `chunks`. Once read, those columns hold row numbers from 1."""
+    """Steps whose large fields are in `chunks`. Once read, their columns hold row numbers."""
 
     steps: Steps
     chunks: dict[int, Chunks]

@@ -1,6 +1,7 @@
 """A learner's streams for one table. Updates and draws share them, and so keep their order."""
 
 import functools
+import itertools
 import queue
 import threading
 
@@ -110,7 +111,7 @@ class Exchange:
             keys, priorities = keys[order], priorities[order]
             bounds = [0, *np.cumsum(np.bincount(owners)).tolist()]
         requests = {}
-        for index, (start, stop) in enumerate(zip(bounds, bounds[1:], strict=False)):
+        for index, (start, stop) in enumerate(itertools.pairwise(bounds)):
             if start < stop:
                 request = pb.SampleRequest()
                 write_updates(request.updates, keys[start:stop], priorities[start:stop])

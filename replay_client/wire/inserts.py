@@ -85,7 +85,8 @@ def read_steps(
         if len(runs) > 1 and len(np.unique(runs["episode"])) < len(runs):
             raise InvalidInputError("runs.episodes: an episode may have one run in a request")
 
-    columns, packed = [], {}
+    columns: list[Array] = []
+    packed = {}
     for number, (field, rows) in enumerate(zip(schema.fields, heights, strict=True)):
         column = message.columns[number]
         if spec.chunked(field):

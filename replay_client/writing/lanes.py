@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Callable
 
 import grpc
 import numpy as np
@@ -17,7 +18,6 @@ from replay_client.data.steps import LatePriorities, Steps
 from replay_client.wire import inserts
 from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.schemas import write_schema
-from collections.abc import Callable
 
 _MOVE_AFTER = 2.0  # seconds that an open episode stays with a shard that is down
 _MIN_UNCONFIRMED = 256  # steps that an actor may be ahead of a ratio
@@ -149,7 +149,7 @@ class Lanes:
 
     def wait_for_room(self, patience: Patience, by_ratio: bool) -> None:
         while stream := self.blocking(by_ratio):
-            self._wait(stream, lambda: self.blocking(by_ratio) is not stream, patience)  # noqa: B023
+            self._wait(stream, lambda: self.blocking(by_ratio) is not stream, patience)
 
     def wait_for_confirmation(self, patience: Patience) -> None:
         for stream, sent in [(stream, stream.sent) for stream in self.streams]:

@@ -44,8 +44,9 @@ class ChunkPool:
     def bytes_of(self, references: Array) -> Array:
         """Each row's share of its chunk."""
         numbers = references >> _ROW_BITS
-        shares: Array = self._chunks["size"][numbers] + _OVERHEAD
-        return shares / np.maximum(self._chunks["rows"][numbers], 1)
+        sizes, rows = self._chunks["size"][numbers], self._chunks["rows"][numbers]
+        shares: Array = (sizes + _OVERHEAD) / np.maximum(rows, 1)
+        return shares
 
     def collect(self, references: list[Array]) -> tuple[Chunks, list[Array]]:
         """The chunks that these need, each once, and the references as row numbers into them."""

@@ -47,7 +47,8 @@ class Window:
         step, entries = store.step[slots], store.entries
         finished = entries["ending"][episode] != 0
         if self.whole:
-            return (step == 0) & finished
+            admitted &= (step == 0) & finished
+            return admitted
         arrived = step + self.ahead <= entries["length"][episode]
         admitted &= arrived if self.inside else arrived | finished
         admitted &= np.maximum(step - self.back, 0) >= entries["first"][episode]

@@ -34,7 +34,8 @@ class Ring:
         memory = lazy_memory(self.rows * row_bytes)
         self._memory.append((memory, row_bytes))
         self.bytes_per_slot += row_bytes
-        return np.ndarray((self.rows, *width), dtype, memory)
+        column: Array = np.ndarray((self.rows, *width), dtype, memory)
+        return column
 
     def slot_of(self, positions: Array) -> Array:
         return positions % self.slots + 1

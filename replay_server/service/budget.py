@@ -26,10 +26,10 @@ class Budget:
     def max_bytes(self, table: Table) -> int:
         return self._own.get(table.name, self._shared)
 
-    def enforce(self, state: TableState) -> list[TableState]:
-        """Call this after a table has grown. Returns the tables that evicted for bytes."""
+    def enforce(self, state: TableState) -> None:
+        """Call this after a table has grown."""
         if state.table is None:
-            return []
+            return
         limits = {state: state.max_bytes}
         if state.spec.name not in self._own:
             self._sharing[state] = state.bytes
@@ -41,7 +41,6 @@ class Budget:
         short_ring = state.evicted and state.table.ring.slots < state.spec.share(state.shard)
         for each in [*trimmed, state] if short_ring else trimmed:
             self._tell(each)
-        return trimmed
 
     def _tell(self, state: TableState) -> None:
         spec = state.spec
