@@ -25,7 +25,7 @@ lint: $(VENV)/extra-lint $(VENV)/extra-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 # Code from a newer generator refuses to load beside the oldest protobuf that we allow.
 protos: $(PROTOC_VENV)/installed

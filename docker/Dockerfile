@@ -25,6 +25,7 @@ COPY --from=build /opt/replay /opt/replay
 # Published ports don't reach a container's loopback. The server asks for a token in return.
 ENV REPLAY_HOST=0.0.0.0
 EXPOSE 7531
-HEALTHCHECK --interval=10s --timeout=10s --start-period=30s CMD ["replay-server", "info"]
+COPY docker/healthcheck.py /opt/
+HEALTHCHECK --interval=5s --timeout=5s --start-period=60s CMD ["python", "/opt/healthcheck.py"]
 ENTRYPOINT ["replay-server"]
 CMD ["serve"]

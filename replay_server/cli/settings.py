@@ -4,13 +4,13 @@ import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo
 
 from replay_client import TLS, InvalidInputError
 from replay_server import Table
-from replay_server.config import explain
+from replay_server.config import Fsync, explain
 
 DEFAULT_PORT = 7531
 DEFAULT_TABLES = ("uniform", "prioritized", "episodic")  # Each is named after its kind.
@@ -37,7 +37,7 @@ class Settings(BaseModel):
     shard_index: int | None = None
     seed: int | None = None
     data_dir: Location | None = None
-    fsync: Literal["second", "always", "never"] = "second"
+    fsync: Fsync = "second"
     salvage: bool = False
     token_file: Location | None = None
     insecure: bool = False

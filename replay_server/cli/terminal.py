@@ -17,7 +17,8 @@ def print_grid(
     labels: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[str]]
 ) -> None:
     """Print rows under headings: `labels` aligned left, then `figures` aligned right."""
-    columns = [*labels, *(Column(heading, justify="right") for heading in figures)]
+    columns = [Column(heading) for heading in labels]
+    columns += [Column(heading, justify="right") for heading in figures]
     grid = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         grid.add_row(*map(printable, row))
