@@ -46,7 +46,9 @@ class TableSpec:
         return self.capacity // self.shards + (shard < self.capacity % self.shards)
 
     def chunked(self, field: Field) -> bool:
-        return self.compression == "auto" and field.row_bytes >= MIN_ROW_BYTES
+        """Never a reward, which shards have to add up."""
+        large = field.row_bytes >= MIN_ROW_BYTES
+        return large and self.compression == "auto" and not field.is_reward
 
     @functools.cached_property
     def max_priority(self) -> float:

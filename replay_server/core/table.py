@@ -158,15 +158,15 @@ class TableShard:
 
     def update(self, keys: Array, priorities: Array) -> int:
         """Returns how many of the keys are not held."""
-        return self._reweigh(self.keys.positions(keys), priorities)
+        return self.reweigh(self.keys.positions(keys), priorities)
 
     def settle(self, writer: int, late: LatePriorities, steps: Steps | None) -> None:
         """Applies late priorities. `steps` came with them, and were the last to be inserted."""
         stamps = None if steps is None else steps.stamps
         stamps = late.stamps[:0] if stamps is None else np.sort(stamps)
-        self._reweigh(*self.priorities.settle(writer, late, stamps, self.ring))
+        self.reweigh(*self.priorities.settle(writer, late, stamps, self.ring))
 
-    def _reweigh(self, positions: Array, priorities: Array) -> int:
+    def reweigh(self, positions: Array, priorities: Array) -> int:
         held = (positions >= self.ring.tail) & (positions < self.ring.head)
         stale = len(held) - int(np.count_nonzero(held))
         if self.masses is not None:

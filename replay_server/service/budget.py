@@ -26,18 +26,22 @@ class Budget:
     def max_bytes(self, table: Table) -> int:
         return self._own.get(table.name, self._shared)
 
+    def note(self, state: TableState) -> None:
+        if state.spec.name not in self._own:
+            self._sharing[state] = state.bytes
+
     def enforce(self, state: TableState) -> None:
         """Call this after a table has grown."""
         if state.table is None:
             return
         limits = {state: state.max_bytes}
-        if state.spec.name not in self._own:
-            self._sharing[state] = state.bytes
-            if (excess := sum(self._sharing.values()) - self._shared) > 0:
-                largest = max(self._sharing, key=self._sharing.__getitem__)
-                limits[largest] = self._sharing[largest] - excess
+        self.note(state)
+        if (excess := sum(self._sharing.values()) - self._shared) > 0:
+            largest = max(self._sharing, key=self._sharing.__getitem__)
+            limits[largest] = self._sharing[largest] - excess
         trimmed = [each for each, limit in limits.items() if each.table and each.table.trim(limit)]
-        self._sharing.update({each: each.bytes for each in trimmed if each in self._sharing})
+        for each in trimmed:
+            self.note(each)
         short_ring = state.evicted and state.table.ring.slots < state.spec.share(state.shard)
         for each in [*trimmed, state] if short_ring else trimmed:
             self._tell(each)

@@ -38,7 +38,7 @@ class HostedTable:
         self._dismissals: dict[int, asyncio.TimerHandle] = {}
         for writer in state.lingering_writers():
             self._dismiss_later(writer, _GRACE_AFTER_RESTART)
-        budget.enforce(state)
+        budget.note(state)
 
     def adopt(self, schema: Schema) -> TableShard:
         """The table, which keeps the schema that it has, if any."""

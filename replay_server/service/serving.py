@@ -1,7 +1,6 @@
 """Puts a shard together, and serves it."""
 
 import contextlib
-import secrets
 from collections.abc import AsyncIterator
 
 import grpc
@@ -55,11 +54,10 @@ async def serving(config: ShardConfig) -> AsyncIterator[None]:
     async with contextlib.AsyncExitStack() as stack:
         disks = await stack.enter_async_context(open_directory(config, states))
         peers = Peers(config)
-        tables = {}
-        for state, disk in zip(states, disks, strict=True):
-            state.keys.begin(state.evicted, state.inserted, secrets.randbits(52))
-            disk.start()
-            tables[state.spec.name] = HostedTable(state, disk, budget, peers.stir)
+        tables = {
+            state.spec.name: HostedTable(state, disk, budget, peers.stir)
+            for state, disk in zip(states, disks, strict=True)
+        }
         await stack.enter_async_context(peers.gossiping(tables))
 
         server = grpc.aio.server(

@@ -20,9 +20,6 @@ class Disk:
     trouble = ""
     """Why changes are not reaching the disk, while they are not."""
 
-    def start(self) -> None:
-        """The table is restored, and has numbered this start's keys."""
-
     def record_schema(self) -> None:
         """The table has just got one."""
 

@@ -1,0 +1,84 @@
+"""The journal: records appended to a file, which is swapped for a new one at each snapshot."""
+
+import asyncio
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from replay_server.storage.layout import NUMBER, journal_name, sync_path
+from replay_server.storage.records import Kind, encode
+
+Entry = tuple[Kind, list[Any]]
+
+
+class Journal:
+    def __init__(self, directory: Path, generation: int, length: int) -> None:
+        """Goes on in an existing file, without what follows its first `length` bytes."""
+        self._directory, self.generation, self._length = directory, generation, length
+        self._file = self._open(generation, length)
+        self._retired: list[int] = []  # files that are not synced yet
+        self._written, self._synced = 1, 0
+        self._syncing = asyncio.Lock()
+
+    def append(self, kind: Kind, parts: list[Any]) -> int:
+        """Returns its size. Once it returns the record survives the process, and else is gone."""
+        size = _write(self._file, self._length, encode(kind, parts))
+        self._length += size
+        self._written += 1
+        return size
+
+    def rotate(self, opening: list[Entry]) -> None:
+        file, length = self._open(self.generation + 1, 0), 0
+        try:
+            for kind, parts in [(Kind.BEGIN, [NUMBER.pack(self._length)]), *opening]:
+                length += _write(file, length, encode(kind, parts))
+        except OSError:
+            os.close(file)
+            (self._directory / journal_name(self.generation + 1)).unlink()
+            raise
+        self._retired.append(self._file)
+        self._file, self._length = file, length
+        self.generation += 1
+        self._written += 1
+
+    async def sync(self) -> None:
+        """Makes all that was appended survive a power cut. Callers that overlap share the work."""
+        if self._synced < self._written:
+            await asyncio.shield(self._sync(self._written))
+
+    async def _sync(self, needed: int) -> None:
+        async with self._syncing:
+            if self._synced >= needed:
+                return
+            written, retired = self._written, list(self._retired)
+            for file in [*retired, self._file]:
+                await asyncio.to_thread(os.fsync, file)
+            if retired:
+                await asyncio.to_thread(sync_path, self._directory)
+            for file in retired:
+                self._retired.remove(file)
+                os.close(file)
+            self._synced = written
+
+    def close(self) -> None:
+        for file in [*self._retired, self._file]:
+            os.close(file)
+
+    def _open(self, generation: int, length: int) -> int:
+        file = os.open(self._directory / journal_name(generation), os.O_WRONLY | os.O_CREAT, 0o666)
+        os.ftruncate(file, length)
+        return file
+
+
+def _write(file: int, offset: int, buffers: list[Any]) -> int:
+    size = sum(map(len, buffers))
+    try:
+        done = os.pwritev(file, buffers, offset)
+        while done < size:  # a disk that fills takes a part, and then says why
+            done += os.pwrite(file, b"".join(buffers)[done:], offset + done)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.ftruncate(file, offset)
+        raise
+    return size

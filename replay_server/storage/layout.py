@@ -1,0 +1,121 @@
+"""What a table's files are called, and what the parts of their records hold."""
+
+import os
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from replay_client.data.chunks import Chunks
+from replay_client.data.steps import RUN, PackedSteps, Steps
+from replay_server.core.state import TableState
+from replay_server.core.store import Store
+
+SNAPSHOT, NEW_SNAPSHOT, SET_ASIDE = "snapshot", "snapshot.new", "damaged"
+
+NUMBER = struct.Struct("<Q")
+INSERT = struct.Struct("<QQd")  # the position before it, its writer, its time
+COUNTERS = struct.Struct("<QQQQd")  # evicted, sampled, stale updates, dropped, highest priority
+
+
+class Snapshot(BaseModel):
+    """The first record of a snapshot: the table as it was when journal `generation` began."""
+
+    name: str
+    settings: dict[str, str | float]
+    generation: int
+    inserted: int
+    counters: tuple[int, int, int, int, float]
+    key_starts: list[tuple[int, int]]
+    ledger: tuple[list[int], list[int]]
+    newest: tuple[float, int, int]
+    blocks: dict[str, int]  # each file, oldest first, and the position after its last row
+
+
+def fixed_settings(state: TableState) -> dict[str, str | float]:
+    """Those that stored data depends on."""
+    names = ["kind", "compression"]
+    names += ["alpha", "epsilon"] if state.spec.kind == "prioritized" else []
+    return {name: getattr(state.spec, name) for name in names}
+
+
+def counters_of(state: TableState) -> tuple[int, int, int, int, float]:
+    return (
+        state.evicted,
+        state.sampled,
+        state.stale_updates,
+        state.dropped,
+        state.priorities.highest,
+    )
+
+
+def journal_name(generation: int) -> str:
+    return f"journal-{generation:010d}"
+
+
+def journals_in(directory: Path) -> dict[int, Path]:
+    paths = sorted(directory.glob("journal-" + "[0-9]" * 10))
+    return {int(path.name.removeprefix("journal-")): path for path in paths}
+
+
+def block_name(generation: int, start: int) -> str:
+    return f"rows-{generation:010d}-{start:020d}"
+
+
+def blocks_in(directory: Path) -> list[Path]:
+    return sorted(directory.glob("rows-*"))
+
+
+def sync_path(path: Path) -> None:
+    """Of a file, or of a directory's list of names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def pairs_to_part(pairs: Any) -> Any:
+    return np.array(list(pairs), "<u8")
+
+
+def pairs_from_part(part: memoryview) -> list[tuple[int, int]]:
+    numbers = np.frombuffer(part, "<u8").tolist()
+    return list(zip(numbers[::2], numbers[1::2], strict=True))
+
+
+def rows_to_parts(position: int, packed: PackedSteps) -> list[Any]:
+    steps = packed.steps
+    parts: list[Any] = [np.array([position, steps.count], "<u8")]
+    parts += [b"" if each is None else each for each in (steps.runs, steps.stamps)]
+    for number, column in enumerate(steps.obs + steps.rest):
+        parts.append(column)
+        if chunks := packed.chunks.get(number):
+            sizes = np.fromiter(map(len, chunks.blobs), "<i8")
+            parts += [chunks.rows.astype(np.uint8), sizes, b"".join(chunks.blobs)]
+    return parts
+
+
+def rows_from_parts(parts: list[memoryview], store: Store) -> tuple[int, PackedSteps]:
+    remaining, schema = iter(parts), store.schema
+    position, count = np.frombuffer(next(remaining), "<u8").tolist()
+    runs, stamps = np.frombuffer(next(remaining), RUN), np.frombuffer(next(remaining), "<i8")
+    columns: list[Any] = []
+    chunks = {}
+    for number, field in enumerate(schema.fields):
+        if number in store.chunked:
+            columns.append(np.frombuffer(next(remaining), "<i8"))
+            rows = np.frombuffer(next(remaining), np.uint8).astype(np.int64)
+            ends, data = np.cumsum(np.frombuffer(next(remaining), "<i8")).tolist(), next(remaining)
+            blobs = [bytes(data[start:end]) for start, end in zip([0, *ends], ends, strict=False)]
+            chunks[number] = Chunks(blobs, rows)
+        else:
+            height = count + len(runs) * (number < schema.obs_fields)
+            columns.append(
+                np.frombuffer(next(remaining), np.uint8).reshape(height, field.row_bytes)
+            )
+    steps = Steps(count, columns[: schema.obs_fields], columns[schema.obs_fields :])
+    steps.runs, steps.stamps = runs if len(runs) else None, stamps if len(stamps) else None
+    return position, PackedSteps(steps, chunks)

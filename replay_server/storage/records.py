@@ -1,0 +1,115 @@
+"""Checksummed records, of which every stored file is made. See docs/storage-format.md."""
+
+import enum
+import mmap
+import os
+import struct
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+_MAGIC = b"RPLY"
+_FIELDS = struct.Struct("<4sIQQ")  # magic, kind, the payload's length and checksum
+_HEADER = struct.Struct("<24sQ")  # those, and their own checksum
+_PADDING = bytes(8)
+
+
+class Kind(enum.IntEnum):
+    SCHEMA = 1
+    END = 2
+    # In journals.
+    BEGIN = 10
+    EARLIER_SYNCED = 11
+    KEYS = 12
+    INSERT = 13
+    DISMISS = 14
+    UPDATE = 15
+    COUNTERS = 16
+    # In blocks.
+    ROWS = 20
+    # In snapshots.
+    STATE = 30
+    WRITERS = 31
+    AWAITED = 32
+    UNFINISHED = 33
+    MASSES = 34
+
+
+class Record(NamedTuple):
+    kind: int
+    parts: list[memoryview]
+    end: int  # in its file
+
+
+class Damage(NamedTuple):
+    offset: int
+    at_end: bool  # no sound header follows, as when a write was cut short
+
+
+def encode(kind: Kind, parts: Sequence[Any]) -> list[Any]:
+    """The buffers to write, end to end. Parts are bytes or arrays, and are not copied."""
+    views = [
+        p if type(p) is bytes else np.ascontiguousarray(p).reshape(-1).view(np.uint8) for p in parts
+    ]
+    buffers: list[Any] = [struct.pack(f"<{len(views) + 1}Q", len(views), *map(len, views))]
+    for view in views:
+        buffers += [view, _PADDING[: -len(view) % 8]]
+    checksum = xxhash.xxh3_64()
+    for buffer in buffers:
+        checksum.update(buffer)
+    fields = _FIELDS.pack(_MAGIC, kind, sum(map(len, buffers)), checksum.intdigest())
+    return [_HEADER.pack(fields, xxhash.xxh3_64_intdigest(fields)), *buffers]
+
+
+def read_records(path: Path) -> Iterator[Record | Damage]:
+    """Goes on after damage, from the next sound header."""
+    with path.open("rb") as file:
+        size, offset = os.fstat(file.fileno()).st_size, 0
+        while offset < size:
+            file.seek(offset)
+            header = _parse_header(file.read(_HEADER.size))
+            search_from = offset + 1
+            if header is not None:
+                kind, length, checksum = header
+                search_from = end = offset + _HEADER.size + length
+                payload = file.read(length) if end <= size else b""
+                sound = end <= size and xxhash.xxh3_64_intdigest(payload) == checksum
+                if sound and (parts := _split(payload)) is not None:
+                    yield Record(kind, parts, end)
+                    offset = end
+                    continue
+            following = _next_header(file.fileno(), search_from, size)
+            yield Damage(offset, at_end=following == size)
+            offset = following
+
+
+def _parse_header(data: bytes) -> tuple[int, int, int] | None:
+    if len(data) < _HEADER.size:
+        return None
+    fields, checksum = _HEADER.unpack(data)
+    magic, kind, length, payload_checksum = _FIELDS.unpack(fields)
+    sound = magic == _MAGIC and xxhash.xxh3_64_intdigest(fields) == checksum
+    return (kind, length, payload_checksum) if sound else None
+
+
+def _split(payload: bytes) -> list[memoryview] | None:
+    count = int.from_bytes(payload[:8], "little")
+    if 8 * (count + 1) > len(payload):
+        return None
+    view, start, parts = memoryview(payload), 8 * (count + 1), []
+    for length in struct.unpack_from(f"<{count}Q", payload, 8):
+        parts.append(view[start : start + length])
+        start += length + -length % 8
+    return parts if start == len(payload) else None
+
+
+def _next_header(descriptor: int, start: int, size: int) -> int:
+    with mmap.mmap(descriptor, size, access=mmap.ACCESS_READ) as data:
+        while start < size and (start := data.find(_MAGIC, start)) >= 0:
+            if _parse_header(data[start : start + _HEADER.size]):
+                return start
+            start += 1
+    return size

@@ -1,0 +1,165 @@
+"""Applies stored records to a table, through the same code that applied the requests."""
+
+import numpy as np
+
+from replay_client.data.arrays import Array
+from replay_client.wire import replay_pb2 as pb
+from replay_client.wire.inserts import read_insertion
+from replay_client.wire.schemas import parse_schema
+from replay_server.core.episodes import EpisodeStore
+from replay_server.core.state import TableState
+from replay_server.core.table import TableShard
+from replay_server.storage import layout
+from replay_server.storage.records import Kind, Record
+
+Parts = list[memoryview]
+
+
+class Replay:
+    """The table's capacity and max_bytes need not be those that the records were written under."""
+
+    def __init__(self, state: TableState) -> None:
+        self._state = state
+        self.salvaging = False
+        self.overlapping = False  # without a snapshot, files may repeat each other's steps
+        # Stored positions that were lost. The ring has no gaps, so later ones move down.
+        self._holes: list[tuple[int, int]] = []
+        self._handlers = {
+            Kind.SCHEMA: self._schema,
+            Kind.KEYS: self._keys,
+            Kind.INSERT: self._insert,
+            Kind.DISMISS: self._dismiss,
+            Kind.UPDATE: self._update,
+            Kind.COUNTERS: lambda parts: self._counters(*layout.COUNTERS.unpack(parts[0])),
+            Kind.ROWS: self._rows,
+            Kind.WRITERS: self._writers,
+            Kind.AWAITED: self._awaited,
+            Kind.UNFINISHED: self._unfinished,
+            Kind.MASSES: self._masses,
+        }
+
+    @property
+    def _table(self) -> TableShard:
+        if self._state.table is None:
+            raise ValueError("steps come before any schema")
+        return self._state.table
+
+    def apply(self, record: Record) -> None:
+        if handler := self._handlers.get(Kind(record.kind)):
+            handler(record.parts)
+
+    def snapshot(self, snapshot: layout.Snapshot) -> None:
+        """Call this after the snapshot's blocks, and before its other records."""
+        state = self._state
+        if state.table is not None:
+            self._go_to(snapshot.inserted)
+        self._counters(*snapshot.counters)
+        state.keys.starts, state.newest = snapshot.key_starts, snapshot.newest
+        state.ledger.merge(*snapshot.ledger)
+
+    def finish(self) -> None:
+        state = self._state
+        own = state.ledger.inserted
+        own[state.shard] = max(own[state.shard], state.inserted)
+        # A chunk that two records shared is now held twice, which is no reason to evict.
+        if state.table is not None and state.bytes > 1.05 * state.max_bytes:
+            state.table.trim(state.max_bytes)
+        if self.salvaging:  # steps may have moved, so all get new keys
+            state.keys.starts = []
+            state.priorities.awaited.clear()
+
+    def _moved(self, stored: Array) -> Array:
+        """Where these stored positions are now. Those in a hole are where it was."""
+        positions = stored
+        for start, stop in self._holes:
+            positions = positions - np.clip(stored - start, 0, stop - start)
+        return positions
+
+    def _kept(self, stored: Array) -> Array:
+        """The same, but -1 for those in a hole."""
+        positions = self._moved(stored)
+        return np.where(self._moved(stored + 1) > positions, positions, -1)
+
+    def _go_to(self, stored: int) -> bool:
+        """Readies the ring for steps that were stored there. False if it has them already."""
+        table = self._table
+        gap = stored - sum(stop - start for start, stop in self._holes) - table.ring.head
+        if gap > 0 and self.salvaging and len(table.ring):
+            self._holes.append((stored - gap, stored))
+        elif gap > 0:  # evicted before a snapshot reached them, like all before them
+            table.skip_to(table.ring.head + gap)
+        return gap >= 0 or not self.overlapping
+
+    def _schema(self, parts: Parts) -> None:
+        if self._state.table is None:
+            self._state.table = self._state.prepare(parse_schema(bytes(parts[0])))
+
+    def _keys(self, parts: Parts) -> None:
+        self._state.keys.starts = [
+            (a, b) for a, b in np.frombuffer(parts[0], "<i8").reshape(-1, 2).tolist()
+        ]
+
+    def _counters(
+        self, evicted: int, sampled: int, stale: int, dropped: int, highest: float
+    ) -> None:
+        state = self._state
+        state.count_sampled(max(sampled - state.sampled, 0))
+        state.stale_updates, state.priorities.highest = stale, highest
+        if state.table is not None:
+            state.table.evict_to(int(self._moved(np.array(evicted))))
+            if state.table.unfinished:
+                state.table.unfinished.dropped = dropped
+
+    def _insert(self, parts: Parts) -> None:
+        state, table = self._state, self._table
+        position, writer, time = layout.INSERT.unpack(parts[0])
+        if self._go_to(position):
+            request = pb.InsertRequest.FromString(bytes(parts[2]))
+            insertion = read_insertion(request, table.schema, state.spec, writer, stored=True)
+            steps = table.store.take_in(insertion.packed) if insertion.packed else None
+            state.insert(insertion, steps, set(layout.pairs_from_part(parts[1])), time)
+            # Past twice the limit only if it was lowered. Otherwise the journal says what went.
+            table.trim(2 * state.max_bytes)
+
+    def _dismiss(self, parts: Parts) -> None:
+        position, writer, time = layout.INSERT.unpack(parts[0])
+        if self._state.table is not None and self._go_to(position):
+            self._state.dismiss(writer, time)
+
+    def _update(self, parts: Parts) -> None:
+        keys, priorities = np.frombuffer(parts[0], "<i8"), np.frombuffer(parts[1], "<f8")
+        if self._state.keys.starts:
+            self._table.reweigh(self._kept(self._state.keys.positions(keys)), priorities)
+
+    def _rows(self, parts: Parts) -> None:
+        table = self._table
+        position, packed = layout.rows_from_parts(parts, table.store)
+        if self._go_to(position):
+            table.append(table.store.take_in(packed))
+            table.trim(2 * self._state.max_bytes)
+
+    def _writers(self, parts: Parts) -> None:
+        table = self._table
+        self._state.sequences.update(layout.pairs_from_part(parts[0]))
+        if isinstance(table.store, EpisodeStore):
+            # A block is written once, so it doesn't know that an episode was cut afterwards.
+            still_open = () if table.unfinished else set(layout.pairs_from_part(parts[1]))
+            table.store.cut([name for name in table.store.open if name not in still_open])
+            table.indexes.follow_episodes()
+
+    def _awaited(self, parts: Parts) -> None:
+        stamps, positions = (np.frombuffer(part, "<i8") for part in parts[1:])
+        [writer] = layout.NUMBER.unpack(parts[0])
+        self._state.priorities.awaited[writer] = stamps, self._kept(positions)
+
+    def _unfinished(self, parts: Parts) -> None:
+        table = self._table
+        table.insert(table.store.take_in(layout.rows_from_parts(parts, table.store)[1]))
+
+    def _masses(self, parts: Parts) -> None:
+        table, masses = self._table, np.frombuffer(parts[1], "<f8")
+        [start] = layout.NUMBER.unpack(parts[0])
+        positions = self._kept(np.arange(start, start + len(masses)))
+        held = (positions >= table.ring.tail) & (positions < table.ring.head)
+        if table.masses is not None:
+            table.masses[table.ring.slot_of(positions[held])] = masses[held]

@@ -1,0 +1,123 @@
+"""Writes a snapshot while the table goes on changing.
+
+Only what is small is copied at the moment at which the new journal begins. Rows and masses are
+read afterwards, a slice at a time, and that is sound: a row never changes, one that is evicted
+meanwhile is evicted by the journal too, and the journal sets again any mass that has changed.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from replay_client.data.steps import Steps
+from replay_client.limits import MIB
+from replay_client.wire.schemas import write_schema
+from replay_server.core.state import TableState
+from replay_server.core.table import TableShard
+from replay_server.storage import layout
+from replay_server.storage.journal import Entry
+from replay_server.storage.records import Kind, encode
+
+_SLICE_BYTES = 2 * MIB  # what requests wait for
+_BLOCK_SLICES = 16  # a block is deleted only once all its rows are evicted
+
+
+def schema_entries(state: TableState) -> list[Entry]:
+    """Every file begins with the schema, so that each can be salvaged without the others."""
+    if state.table is None:
+        return []
+    return [(Kind.SCHEMA, [write_schema(state.table.schema).SerializeToString()])]
+
+
+class SnapshotWriter:
+    def __init__(
+        self, directory: Path, state: TableState, generation: int, blocks: dict[str, int]
+    ) -> None:
+        """Call this as journal `generation` begins. `blocks` are those of the last snapshot."""
+        self._directory, self._state, self._table = directory, state, state.table
+        self.snapshot = layout.Snapshot(
+            name=state.spec.name,
+            settings=layout.fixed_settings(state),
+            generation=generation,
+            inserted=state.inserted,
+            counters=layout.counters_of(state),
+            key_starts=state.keys.starts,
+            ledger=(state.ledger.inserted, state.ledger.sampled),
+            newest=state.newest,
+            blocks={name: stop for name, stop in blocks.items() if stop > state.evicted},
+        )
+        self._schema = schema_entries(state)
+        self._small = list(self._small_entries())
+        self._made: list[Path] = []
+
+    def _small_entries(self) -> Iterator[Entry]:
+        state, table = self._state, self._table
+        if table is None:
+            return
+        pairs = [state.sequences.items(), table.open_episodes]
+        yield Kind.WRITERS, [layout.pairs_to_part(each) for each in pairs]
+        for writer, (stamps, positions) in state.priorities.awaited.items():
+            yield Kind.AWAITED, [layout.NUMBER.pack(writer), stamps, positions]
+        if table.unfinished and (pieces := table.unfinished.pieces()):
+            packed = table.store.hand_out(Steps.concatenate(pieces))
+            yield Kind.UNFINISHED, layout.rows_to_parts(0, packed)
+
+    async def write(self) -> None:
+        """Leaves it beside the last one, for `commit`."""
+        if self._table is not None:
+            position = max(self.snapshot.blocks.values(), default=0)
+            while (position := max(position, self._table.ring.tail)) < self.snapshot.inserted:
+                name = layout.block_name(self.snapshot.generation, position)
+                await self._write_file(name, self._block(self._table, name, position))
+                position = self.snapshot.blocks[name]
+        await self._write_file(layout.NEW_SNAPSHOT, self._entries())
+
+    def commit(self) -> None:
+        """The journal must be synced first: it accounts for all that was evicted meanwhile."""
+        layout.sync_path(self._directory)
+        self._made = []
+        (self._directory / layout.NEW_SNAPSHOT).replace(self._directory / layout.SNAPSHOT)
+        layout.sync_path(self._directory)
+
+    def discard(self) -> None:
+        for path in self._made:
+            path.unlink(missing_ok=True)
+
+    def _block(self, table: TableShard, name: str, start: int) -> Iterator[Entry]:
+        yield from self._schema
+        end = self.snapshot.inserted
+        for _ in range(_BLOCK_SLICES):
+            if (start := max(start, table.ring.tail)) >= end:
+                break
+            stop = min(start + max(_SLICE_BYTES * len(table.ring) // table.store.bytes, 1), end)
+            packed = table.store.hand_out(table.store.read(start, stop))
+            yield Kind.ROWS, layout.rows_to_parts(start, packed)
+            start = stop
+        self.snapshot.blocks[name] = min(start, end)
+
+    def _entries(self) -> Iterator[Entry]:
+        yield Kind.STATE, [self.snapshot.model_dump_json().encode()]
+        yield from self._schema + self._small
+        table, start, end = self._table, 0, self.snapshot.inserted
+        while table and table.masses is not None and (start := max(start, table.ring.tail)) < end:
+            stop = min(start + _SLICE_BYTES // 8, end)
+            yield (
+                Kind.MASSES,
+                [layout.NUMBER.pack(start), table.ring.read(table.masses, start, stop)],
+            )
+            start = stop
+
+    async def _write_file(self, name: str, entries: Iterator[Entry]) -> None:
+        """Each entry is made on the event loop, and written on a thread."""
+        self._made.append(path := self._directory / name)
+        with await asyncio.to_thread(path.open, "wb") as file:
+            for kind, parts in entries:
+                await asyncio.to_thread(_put, file, kind, parts)
+            await asyncio.to_thread(_put, file, Kind.END, [])
+        await asyncio.to_thread(layout.sync_path, path)
+
+
+def _put(file: BinaryIO, kind: Kind, parts: list[Any]) -> None:
+    file.writelines(encode(kind, parts))
+    file.flush()
