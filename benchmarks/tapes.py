@@ -45,7 +45,7 @@ class Tape:
     @cached_property
     def starts(self) -> Array:
         """Each episode's first step."""
-        return np.cumsum(self.lengths) - self.lengths
+        return np.cumsum(np.append(0, self.lengths[:-1]))
 
     @cached_property
     def terminated(self) -> Array:

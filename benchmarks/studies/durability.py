@@ -17,6 +17,7 @@ from benchmarks.tapes import Tape, vector_tape
 from benchmarks.trial import Entry
 from benchmarks.workloads import WORKLOADS
 from replay_client import Actor
+from replay_server.storage.layout import SNAPSHOT
 
 # Small steps are the hard case: a snapshot's work grows with their number.
 LARGE_TABLE_STEPS = 2_000_000_000 // 97
@@ -29,7 +30,7 @@ def run() -> Iterator[str]:
 
 def _journal() -> Target:
     with tempfile.TemporaryDirectory() as data_dir:
-        options = {}, {"data_dir": data_dir}
+        options = [{}, {"data_dir": data_dir}]
         entries = [Entry("ours", WORKLOADS["vector-batches"], 10**6, each) for each in options]
         plain, journalled = race(entries, rounds=5, seconds=1)
         if not any(Path(data_dir).iterdir()):
@@ -50,13 +51,11 @@ def _large_table() -> Iterator[Target]:
         with ours.resources:
             ours.fill()
             ours.learner.sample(TABLE, 1)  # a view's first draw builds its index
-            # A snapshot is due whenever the journal has grown by half the table, so here are two.
-            enough = ours.inserted() + 1.25 * LARGE_TABLE_STEPS
             with actors_writing(ours, 1, _confirmed_episodes):
-                waits = sample_waits(ours, until=lambda: ours.inserted() >= enough)
+                waits = sample_waits(ours, until=_two_more_snapshots(ours, Path(data_dir)))
             before = ours.learner.info(TABLE)
         yield (
-            f"Longest wait of a draw while a table of {figure(before.bytes / 1e9)} GB turns over",
+            f"Longest wait of a draw over two snapshots of a {figure(before.bytes / 1e9)} GB table",
             f"{figure(waits.max())} ms (median {figure(np.median(waits))}, of {len(waits):,})",
             "at most 100 ms",
             waits.max() <= 100,
@@ -73,6 +72,20 @@ def _large_table() -> Iterator[Target]:
         speed = before.bytes / 1e6 / seconds
         measured = f"{figure(speed)} MB/s ({figure(seconds)} s)"
         yield "Restoring that table", measured, "at least 200 MB/s", speed >= 200
+
+
+def _two_more_snapshots(ours: Ours, data_dir: Path) -> Callable[[], bool]:
+    """The first may be under way already, but the second is seen from start to end."""
+    [snapshot] = data_dir.rglob(SNAPSHOT)
+    seen, limit = {snapshot.stat().st_mtime_ns}, ours.inserted() + 5 * ours.capacity
+
+    def taken() -> bool:
+        if ours.inserted() > limit:
+            raise RuntimeError("the table turned over five times without two snapshots")
+        seen.add(snapshot.stat().st_mtime_ns)
+        return len(seen) > 2
+
+    return taken
 
 
 def _confirmed_episodes(actor: Actor, tape: Tape) -> Callable[[], int]:

@@ -58,10 +58,10 @@ def sample_waits(ours: Ours, until: Callable[[], bool]) -> Array:
     while not until():
         start = time.perf_counter()
         batch = ours.learner.sample(TABLE, size)
-        waits.append(time.perf_counter() - start)
+        waits.append(1e3 * (time.perf_counter() - start))
         ours.update(batch.keys, priorities)
         check_transitions(ours.tape, batch.data, size, frame_stack=1)
-    return 1e3 * np.array(waits)
+    return np.array(waits)
 
 
 def after(seconds: float) -> Callable[[], bool]:
