@@ -80,11 +80,16 @@ def insert_episode(outbox: Outbox, episode: Any, priorities: Any) -> None:
 
 
 def _leading(nest: Nest, batch: Any) -> int:
-    field, leaf = next(leaves(nest, batch))
-    shape = as_array(leaf, field.path).shape
-    if not shape:
-        raise InvalidInputError(f"{field.path}: expected a leading axis, got a scalar")
-    return int(shape[0])
+    paths: dict[int, str] = {}  # by their number of rows
+    for field, leaf in leaves(nest, batch):
+        shape = as_array(leaf, field.path).shape
+        if not shape:
+            raise InvalidInputError(f"{field.path}: expected a leading axis, got a scalar")
+        paths.setdefault(shape[0], field.path)
+    if len(paths) > 1:
+        rows = ", ".join(f"{path} has {count:,}" for count, path in paths.items())
+        raise InvalidInputError(f"every field of a batch needs the same number of rows: {rows}")
+    return next(iter(paths))
 
 
 def _send(outbox: Outbox, steps: Steps) -> None:

@@ -38,7 +38,8 @@ class Ring:
         return column
 
     def slot_of(self, positions: Array) -> Array:
-        return positions % self.slots + 1
+        slots: Array = positions % self.slots + 1
+        return slots
 
     def position_of(self, slots: Array) -> Array:
         positions = slots + (self.tail - self.tail % self.slots - 1)
