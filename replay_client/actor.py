@@ -7,6 +7,7 @@ from replay_client import limits
 from replay_client.client import Client
 from replay_client.data.schema import Schema, infer
 from replay_client.errors import InvalidInputError
+from replay_client.weights import fetch
 from replay_client.writing import bulk
 from replay_client.writing.outbox import Outbox
 from replay_client.writing.single_writer import SingleWriter
@@ -74,6 +75,19 @@ class Actor(Client[Outbox]):
                 f"metadata['autoreset_mode'] says; got {autoreset!r}"
             )
         return VectorWriter(self, self._outbox(table), count, autoreset, lag)
+
+    def weights(
+        self, newer_than: int | None = None, timeout: float | None = None
+    ) -> tuple[int, Any]:
+        """The newest published `(version, weights)`: it waits for one, above `newer_than` if given.
+
+        Each call gives new arrays, but a version crosses the network once.
+        """
+        floor = (
+            0 if newer_than is None else limits.whole_number("newer_than", newer_than, -1, 2**63)
+        )
+        patience = self._session.patience(timeout)
+        return fetch(self._session.cluster(patience), max(floor, 0), patience)
 
     def _outbox(self, table: str) -> Outbox:
         outbox = self._current.links.get(table) if type(table) is str else None

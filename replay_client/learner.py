@@ -17,6 +17,7 @@ from replay_client.drawing.prefetch import Batches
 from replay_client.drawing.sampler import Sampler
 from replay_client.errors import InvalidInputError
 from replay_client.views import View
+from replay_client.weights import publish
 
 
 class Learner(Client[Exchange]):
@@ -91,6 +92,14 @@ class Learner(Client[Exchange]):
         """The newest item or one-step transition, without a batch axis. It is not a draw."""
         patience = self._session.patience(timeout)
         return newest(self._session.cluster(patience), table, patience)
+
+    def publish(self, weights: Any) -> int:
+        """Makes nested arrays, such as a `state_dict`, what `Actor.weights` gives.
+
+        Returns their version once shards hold them. Versions rise, but not by ones.
+        """
+        patience = self._session.patience()
+        return publish(self._session.cluster(patience), weights, patience)
 
     def _sampler(
         self, table: str, batch_size: int, view: View | None, replace: bool, patience: Patience

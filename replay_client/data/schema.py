@@ -104,7 +104,9 @@ def _remade(name: str, keys: tuple[str, ...], values: tuple[Any, ...]) -> Any:
     return _named_tuple(name, keys)(*values)
 
 
-def infer(value: Any, path: str, batched: bool = False, depth: int = 0) -> Nest:
+def infer(
+    value: Any, path: str, batched: bool = False, most: int = limits.MAX_FIELDS, depth: int = 0
+) -> Nest:
     """The nest of a first value. If `batched`, each leaf's first axis is not part of it."""
     limits.within(f"{path}: levels of nesting", depth, limits.MAX_NESTING)
     keys: tuple[Key, ...] = ()
@@ -119,9 +121,9 @@ def infer(value: Any, path: str, batched: bool = False, depth: int = 0) -> Nest:
             raise InvalidInputError(f"{path}: expected a leading axis, got a scalar")
         dtype = "float32" if path.startswith("reward") else name_of(array.dtype)
         return Field(path, dtype, array.shape[batched:])
-    limits.within(f"{path}: fields (np.asarray makes a list one)", len(values), limits.MAX_FIELDS)
+    limits.within(f"{path}: fields (np.asarray makes a list one)", len(values), most)
     children = tuple(
-        infer(child, child_path(path, key), batched, depth + 1)
+        infer(child, child_path(path, key), batched, most, depth + 1)
         for key, child in zip(keys or range(len(values)), values, strict=True)
     )
     type_name = type(value).__name__ if kind == "tuple" and keys else ""
@@ -174,6 +176,18 @@ def unflatten(nest: Nest, arrays: Iterator[Any]) -> Any:
     return nest.join([unflatten(child, arrays) for child in nest.children])
 
 
+def check_sizes(fields: list[Field], what: str, most_fields: int, most_bytes: int) -> int:
+    """Returns their bytes."""
+    limits.within(f"fields in {what}", len(fields), most_fields)
+    size = sum(field.row_bytes for field in fields)
+    limits.within(f"bytes in {what}", size, most_bytes)
+    for field in fields:
+        limits.within(f"{field.path}: axes", len(field.shape), limits.MAX_AXES)
+        longest = math.prod(filter(None, field.shape))  # bounded even beside an empty axis
+        limits.within(f"{field.path}: elements", longest, most_bytes)
+    return size
+
+
 @dataclass(frozen=True)
 class Schema:
     """Either {"item"}, or {"obs", "action", "reward"} and perhaps "extras", in that order."""
@@ -193,12 +207,7 @@ class Schema:
         object.__setattr__(self, "numbers", numbers)
         if not fields:
             raise InvalidInputError("there is nothing to store: no array or scalar was given")
-        limits.within("fields", len(fields), limits.MAX_FIELDS)
-        for field in fields:
-            limits.within(f"{field.path}: axes", len(field.shape), limits.MAX_AXES)
-            longest = math.prod(filter(None, field.shape))  # bounded even beside an empty axis
-            limits.within(f"{field.path}: elements", longest, limits.MAX_ITEM_BYTES)
-        limits.within("bytes in one item", self.row_bytes, limits.MAX_ITEM_BYTES)
+        check_sizes(fields, "one item", limits.MAX_FIELDS, limits.MAX_ITEM_BYTES)
 
     @property
     def episodic(self) -> bool:

@@ -422,6 +422,69 @@ class LastResponse(_message.Message):
     version: int
     def __init__(self, drawn: _Optional[_Union[Drawn, _Mapping]] = ..., time: _Optional[float] = ..., writer: _Optional[int] = ..., tally: _Optional[int] = ..., version: _Optional[int] = ...) -> None: ...
 
+class ReadRequest(_message.Message):
+    __slots__ = ("table", "start", "stop")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    start: int
+    stop: int
+    def __init__(self, table: _Optional[str] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ...) -> None: ...
+
+class ReadResponse(_message.Message):
+    __slots__ = ("schema", "steps", "writers", "start", "stop", "inserted")
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    WRITERS_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    INSERTED_FIELD_NUMBER: _ClassVar[int]
+    schema: Schema
+    steps: Steps
+    writers: Tensor
+    start: int
+    stop: int
+    inserted: int
+    def __init__(self, schema: _Optional[_Union[Schema, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., writers: _Optional[_Union[Tensor, _Mapping]] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ..., inserted: _Optional[int] = ...) -> None: ...
+
+class WeightsPiece(_message.Message):
+    __slots__ = ("header", "data")
+    class Header(_message.Message):
+        __slots__ = ("version", "nest")
+        VERSION_FIELD_NUMBER: _ClassVar[int]
+        NEST_FIELD_NUMBER: _ClassVar[int]
+        version: int
+        nest: Nest
+        def __init__(self, version: _Optional[int] = ..., nest: _Optional[_Union[Nest, _Mapping]] = ...) -> None: ...
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    header: WeightsPiece.Header
+    data: bytes
+    def __init__(self, header: _Optional[_Union[WeightsPiece.Header, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class PublishResponse(_message.Message):
+    __slots__ = ("warning",)
+    WARNING_FIELD_NUMBER: _ClassVar[int]
+    warning: str
+    def __init__(self, warning: _Optional[str] = ...) -> None: ...
+
+class AwaitWeightsRequest(_message.Message):
+    __slots__ = ("newer_than",)
+    NEWER_THAN_FIELD_NUMBER: _ClassVar[int]
+    newer_than: int
+    def __init__(self, newer_than: _Optional[int] = ...) -> None: ...
+
+class AwaitWeightsResponse(_message.Message):
+    __slots__ = ("version",)
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    def __init__(self, version: _Optional[int] = ...) -> None: ...
+
+class FetchWeightsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class InfoRequest(_message.Message):
     __slots__ = ("table",)
     TABLE_FIELD_NUMBER: _ClassVar[int]

@@ -20,11 +20,11 @@ _LAYOUTS = (_PARTS[:1], _PARTS[1:4], _PARTS[1:])
 def write_schema(schema: Schema) -> pb.Schema:
     message = pb.Schema()
     for name, nest in schema.parts.items():
-        _write_nest(getattr(message, name), nest)
+        write_nest(getattr(message, name), nest)
     return message
 
 
-def _write_nest(message: pb.Nest, nest: Nest) -> None:
+def write_nest(message: pb.Nest, nest: Nest) -> None:
     if isinstance(nest, Field):
         message.dtype = nest.dtype
         message.shape.extend(nest.shape)
@@ -37,7 +37,7 @@ def _write_nest(message: pb.Nest, nest: Nest) -> None:
             entry.name = key
         elif key is not None:
             entry.number = key
-        _write_nest(entry, child)
+        write_nest(entry, child)
 
 
 def read_schema(message: pb.Schema) -> Schema:
@@ -46,8 +46,7 @@ def read_schema(message: pb.Schema) -> Schema:
         raise InvalidInputError(
             f"a schema has either item, or obs, action, reward and perhaps extras; got {names}"
         )
-    nodes = itertools.count(1)
-    return Schema({name: _read_nest(getattr(message, name), name, 0, nodes) for name in names})
+    return Schema({name: read_nest(getattr(message, name), name) for name in names})
 
 
 @functools.lru_cache(maxsize=256)
@@ -55,9 +54,13 @@ def parse_schema(data: bytes) -> Schema:
     return read_schema(pb.Schema.FromString(data))
 
 
-def _read_nest(message: pb.Nest, path: str, depth: int, nodes: Iterator[int]) -> Nest:
+def read_nest(message: pb.Nest, path: str, most: int = limits.MAX_FIELDS) -> Nest:
+    return _read_nest(message, path, most, 0, itertools.count(1))
+
+
+def _read_nest(message: pb.Nest, path: str, most: int, depth: int, nodes: Iterator[int]) -> Nest:
     limits.within(f"{path}: levels of nesting", depth, limits.MAX_NESTING)
-    limits.within("fields and containers", next(nodes), 4 * limits.MAX_FIELDS)
+    limits.within("fields and containers", next(nodes), 4 * most)
     if message.kind == pb.Nest.LEAF:
         allowed = ["float32"] if path.startswith("reward") else list(ITEM_SIZES)
         if message.dtype not in allowed:
@@ -66,7 +69,7 @@ def _read_nest(message: pb.Nest, path: str, depth: int, nodes: Iterator[int]) ->
         return Field(path, message.dtype, tuple(message.shape))
     if message.kind not in _KIND_NAMES:
         raise InvalidInputError(f"{path}: unknown kind of container {message.kind}")
-    limits.within(f"{path}: fields", len(message.children), limits.MAX_FIELDS)
+    limits.within(f"{path}: fields", len(message.children), most)
     kind = _KIND_NAMES[message.kind]
     type_name = message.type_name if kind == "tuple" else ""
     if type_name and not _is_class_name(type_name):
@@ -76,7 +79,7 @@ def _read_nest(message: pb.Nest, path: str, depth: int, nodes: Iterator[int]) ->
     if len(set(keys)) != len(keys):
         raise InvalidInputError(f"{path}: a key is repeated")
     children = tuple(
-        _read_nest(child, child_path(path, keys[i] if keys else i), depth + 1, nodes)
+        _read_nest(child, child_path(path, keys[i] if keys else i), most, depth + 1, nodes)
         for i, child in enumerate(message.children)
     )
     return Branch(path, kind, keys, children, type_name)

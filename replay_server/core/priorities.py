@@ -25,6 +25,11 @@ class Priorities:
         masses: Array = np.maximum((priorities + self._spec.epsilon) ** self._spec.alpha, MIN_MASS)
         return masses
 
+    def of_masses(self, masses: Array) -> Array:
+        """The reverse, as far as rounding and an alpha of 0 allow."""
+        priorities: Array = masses ** (1 / (self._spec.alpha or 1)) - self._spec.epsilon
+        return priorities.clip(0, self.highest)
+
     def first_masses(self, priorities: Array | None, count: int) -> Array:
         """A step without a priority gets the highest before it, however steps were batched."""
         if priorities is None:

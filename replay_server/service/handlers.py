@@ -16,8 +16,10 @@ from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.schemas import read_schema, write_schema
 from replay_server.config import ShardConfig
 from replay_server.service.hosted import HostedTable
+from replay_server.service.pages import read_page
 from replay_server.service.peers import Peers
 from replay_server.service.routing import MAX_REASON, Context
+from replay_server.service.weights import Weights
 from replay_server.storage.disk import DiskError
 
 log = logging.getLogger("replay_server")
@@ -26,8 +28,10 @@ _REMEMBERED_REFUSALS = 10_000
 
 
 class Handlers:
-    def __init__(self, config: ShardConfig, tables: dict[str, HostedTable], peers: Peers) -> None:
-        self._config, self._tables, self._peers = config, tables, peers
+    def __init__(
+        self, config: ShardConfig, tables: dict[str, HostedTable], peers: Peers, weights: Weights
+    ) -> None:
+        self._config, self._tables, self._peers, self._weights = config, tables, peers, weights
         self._place = pb.Place(index=config.index, shards=len(config.peers))
         # If a refusal's reply is lost, the request that is sent again must not pass for stored.
         self._refusals: collections.OrderedDict[tuple[int, int], pb.Refusal]
@@ -124,6 +128,24 @@ class Handlers:
 
     async def info(self, request: pb.InfoRequest, _: Context) -> pb.InfoResponse:
         return self._table(request.table).info()
+
+    async def read(self, request: pb.ReadRequest, _: Context) -> pb.ReadResponse:
+        return read_page(self._table(request.table).state, request)
+
+    async def publish(self, context: Context) -> pb.PublishResponse:
+        pieces = (pb.WeightsPiece.FromString(raw) async for raw in _requests(context))
+        return pb.PublishResponse(warning=await self._weights.receive(pieces))
+
+    async def await_weights(
+        self, request: pb.AwaitWeightsRequest, _: Context
+    ) -> pb.AwaitWeightsResponse:
+        if request.HasField("newer_than"):
+            await self._weights.wait_for(request.newer_than)
+        return pb.AwaitWeightsResponse(version=self._weights.version)
+
+    async def fetch_weights(self, request: pb.FetchWeightsRequest, context: Context) -> None:
+        for piece in self._weights.pieces:
+            await context.write(piece)
 
     async def gossip(self, request: pb.News, _: Context) -> pb.News:
         self._peers.hear(request)

@@ -17,7 +17,9 @@ from replay_server.service.handlers import Handlers
 from replay_server.service.hosted import HostedTable
 from replay_server.service.peers import Peers
 from replay_server.service.routing import route
+from replay_server.service.weights import Weights
 from replay_server.storage.directory import open_directory
+from replay_server.storage.weights import weights_file
 
 MAX_CONNECTIONS = 10_000
 
@@ -61,7 +63,7 @@ async def serving(config: ShardConfig) -> AsyncIterator[None]:
         await stack.enter_async_context(peers.gossiping(tables))
 
         server = grpc.aio.server(
-            handlers=[route(Handlers(config, tables, peers))],
+            handlers=[route(Handlers(config, tables, peers, Weights(weights_file(config))))],
             interceptors=[TokenCheck(config.token)] if config.token else [],
             options=_OPTIONS,
         )

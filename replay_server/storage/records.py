@@ -36,6 +36,8 @@ class Kind(enum.IntEnum):
     AWAITED = 32
     UNFINISHED = 33
     MASSES = 34
+    # In the file of weights.
+    WEIGHTS = 40
 
 
 class Record(NamedTuple):

@@ -1,0 +1,51 @@
+"""Reads what a table holds, page by page, leaving its counters alone. For the project's tools."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from replay_client.client import Client
+from replay_client.data.arrays import Array, dtype_named
+from replay_client.data.schema import Schema
+from replay_client.data.steps import Steps
+from replay_client.wire import replay_pb2 as pb
+from replay_client.wire.inserts import read_steps
+from replay_client.wire.schemas import read_schema
+from replay_client.wire.tensors import read_vector
+
+
+@dataclass(frozen=True)
+class Page:
+    schema: Schema
+    start: int  # the first step's number on its shard; above what was asked if some were evicted
+    steps: Steps
+
+    def columns(self) -> list[Array]:
+        """Each field in its own dtype and shape, read-only."""
+        return [
+            np.ndarray((len(rows), *field.shape), dtype_named(field.dtype), rows)
+            for rows, field in zip(
+                self.steps.obs + self.steps.rest, self.schema.fields, strict=True
+            )
+        ]
+
+
+def read_pages(client: Client[Any], table: str, shard: int, start: int = 0) -> Iterator[Page]:
+    """One shard's steps from number `start` on, as far as they had arrived at the first page."""
+    session = client._session
+    cluster = session.cluster(session.patience())
+    plain = dataclasses.replace(cluster.table(table), compression="none")
+    request = pb.ReadRequest(table=table, start=start)
+    while True:
+        reply = cluster.ask("Read", request, session.patience(), [cluster.shards[shard]])[shard]
+        if not reply.HasField("steps"):
+            return
+        schema = read_schema(reply.schema)
+        steps = read_steps(reply.steps, schema, plain, writer=0, stored=True).steps
+        if steps.runs is not None:
+            steps.runs["writer"] = read_vector(reply.writers, "uint64", "writers", len(steps.runs))
+        yield Page(schema, reply.start, steps)
+        request.start, request.stop = reply.stop, request.stop or reply.inserted

@@ -1,0 +1,116 @@
+"""Publishing weights to a few shards, and fetching the newest."""
+
+import time
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+import numpy as np
+
+from replay_client import limits
+from replay_client.cluster.cluster import Cluster
+from replay_client.cluster.patience import Patience
+from replay_client.cluster.shard import Shard, log
+from replay_client.data.arrays import Array, dtype_named
+from replay_client.data.schema import Nest, fields_of, flatten, infer, unflatten
+from replay_client.errors import ReplayError
+from replay_client.wire import replay_pb2 as pb
+from replay_client.wire.weights import read_header, size_of, write_pieces
+
+_COPIES = 3
+
+
+@dataclass(frozen=True)
+class _Fetched:
+    version: int
+    nest: Nest
+    data: Array
+
+    def copy(self) -> Any:
+        arrays, start = [], 0
+        for field in fields_of(self.nest):
+            data = self.data[start : start + field.row_bytes].copy()
+            arrays.append(np.ndarray(field.shape, dtype_named(field.dtype), data))
+            start += field.row_bytes
+        return unflatten(self.nest, iter(arrays))
+
+
+_fetched: weakref.WeakKeyDictionary[Cluster, _Fetched] = weakref.WeakKeyDictionary()
+
+
+def publish(cluster: Cluster, weights: Any, patience: Patience) -> int:
+    nest = infer(weights, "weights", most=limits.MAX_WEIGHTS_FIELDS)
+    size_of(nest)
+    arrays = flatten(nest, weights)
+    holders: set[int] = set()
+    versions = _versions(cluster, patience)
+    # The clock keeps versions rising when the shards have forgotten theirs.
+    version = max(max(versions.values()) + 1, time.time_ns() // 1000)
+    while wanted := [index for index in versions if index not in holders][: _COPIES - len(holders)]:
+        calls = {
+            shard: shard.methods["Publish"].future(
+                write_pieces(version, nest, arrays), metadata=shard.metadata
+            )
+            for shard in (cluster.shards[index] for index in wanted)
+        }
+        for shard, call in calls.items():
+            if call.exception() is None:
+                holders.add(shard.index)
+                if call.result().warning:
+                    log.warning("%s", call.result().warning)
+            elif error := shard.failed(call):
+                raise error
+            else:
+                del versions[shard.index]
+        if not versions:
+            patience.check_silent(cluster.shards)
+            versions = _versions(cluster, patience)
+    return version
+
+
+def fetch(cluster: Cluster, newer_than: int, patience: Patience) -> tuple[int, Any]:
+    while True:
+        versions = _versions(cluster, patience)
+        known, newest = _fetched.get(cluster), max(versions.values())
+        if newest > max(newer_than, known.version if known else 0):
+            holders = [index for index, version in versions.items() if version == newest]
+            shard = cluster.shards[holders[time.monotonic_ns() // 1000 % len(holders)]]
+            if (known := _download(shard)) is None:
+                patience.check(f"{shard} went down while it sent the weights", answer_due=True)
+                continue
+            _fetched[cluster] = known
+        if known and known.version > newer_than:
+            return known.version, known.copy()
+        reason = f"no weights above version {newer_than} have been published"
+        request = pb.AwaitWeightsRequest(newer_than=newer_than)
+        cluster.wait_for_any(
+            "AwaitWeights",
+            dict.fromkeys(versions, request),
+            reason if newer_than else "no weights have been published",
+            patience,
+        )
+
+
+def _versions(cluster: Cluster, patience: Patience) -> dict[int, int]:
+    replies = cluster.ask("AwaitWeights", pb.AwaitWeightsRequest(), patience)
+    return {index: reply.version for index, reply in sorted(replies.items())}
+
+
+def _download(shard: Shard) -> _Fetched | None:
+    try:
+        fetched, done = None, 0
+        for piece in shard.methods["FetchWeights"](b"", metadata=shard.metadata):
+            if fetched is None:
+                version, nest, size = read_header(piece.header)
+                fetched = _Fetched(version, nest, np.empty(size, np.uint8))
+            data = np.frombuffer(piece.data, np.uint8)
+            fetched.data[done : done + len(data)] = data
+            done += len(data)
+    except grpc.RpcError as failure:
+        if error := shard.failed(failure):
+            raise error from None
+        return None
+    if fetched is not None and done != len(fetched.data):
+        raise ReplayError(f"{shard} sent {done:,} of the weights' {len(fetched.data):,} bytes")
+    return fetched

@@ -1,0 +1,46 @@
+"""Pages of a table's contents, for those who want all of it or a look at it."""
+
+import dataclasses
+
+from replay_client.data.chunks import unpack
+from replay_client.data.steps import PackedSteps
+from replay_client.limits import MAX_REQUEST_RUNS, MIB
+from replay_client.wire import replay_pb2 as pb
+from replay_client.wire.inserts import write_steps
+from replay_client.wire.schemas import write_schema
+from replay_client.wire.tensors import write_array
+from replay_server.core.state import TableState
+
+_PAGE_BYTES = 2 * MIB
+
+
+def read_page(state: TableState, request: pb.ReadRequest) -> pb.ReadResponse:
+    table, inserted = state.table, state.inserted
+    start = min(max(request.start, state.evicted), inserted)
+    response = pb.ReadResponse(start=start, stop=start, inserted=inserted)
+    if table is None:
+        return response
+    schema = table.schema
+    response.schema.CopyFrom(write_schema(schema))
+    most = min(max(_PAGE_BYTES // max(schema.row_bytes, 1), 1), MAX_REQUEST_RUNS)
+    stop = min(start + most, inserted, request.stop if request.HasField("stop") else inserted)
+    if stop <= start:
+        return response
+
+    packed = table.store.hand_out(table.store.read(start, stop))
+    steps, columns = packed.steps, packed.steps.obs + packed.steps.rest
+    for number, chunks in packed.chunks.items():
+        [columns[number]] = unpack(chunks, schema.fields[number].row_bytes, [columns[number]])
+    steps = dataclasses.replace(
+        steps, obs=columns[: len(steps.obs)], rest=columns[len(steps.obs) :]
+    )
+    if table.masses is not None:
+        masses = table.ring.read(table.masses, start, stop)
+        steps.priorities = state.priorities.of_masses(
+            masses if steps.stamps is None else masses[steps.stamps]
+        )
+    write_steps(response.steps, PackedSteps(steps, {}), schema)
+    if steps.runs is not None:
+        write_array(response.writers, steps.runs["writer"])
+    response.stop = stop
+    return response

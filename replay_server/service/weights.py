@@ -1,0 +1,72 @@
+"""The newest weights that this shard was given."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+
+from replay_client import InvalidInputError, limits
+from replay_client.wire import replay_pb2 as pb
+from replay_client.wire.weights import PIECE_BYTES, read_header
+from replay_server.storage.weights import WeightsFile
+
+log = logging.getLogger("replay_server")
+
+_MAX_PIECE_BYTES = 16 * limits.MIB
+_MAX_PIECES = 8 * limits.MAX_WEIGHTS_BYTES // PIECE_BYTES
+
+
+class Weights:
+    def __init__(self, file: WeightsFile | None) -> None:
+        self._file = file
+        # Replaced and never changed, so that a fetch in progress keeps its version.
+        self.pieces: list[pb.WeightsPiece] = file.load() if file else []
+        self._risen = asyncio.Event()
+        self._saving = asyncio.Lock()
+
+    @property
+    def version(self) -> int:
+        return self.pieces[0].header.version if self.pieces else 0
+
+    async def wait_for(self, newer_than: int) -> None:
+        while self.version <= newer_than:
+            await self._risen.wait()
+
+    async def receive(self, incoming: AsyncIterator[pb.WeightsPiece]) -> str:
+        """Returns a warning, or nothing."""
+        pieces: list[pb.WeightsPiece] = []
+        version = size = received = 0
+        async for piece in incoming:
+            if not pieces:
+                version, _, size = read_header(piece.header)
+            elif piece.HasField("header"):
+                raise InvalidInputError("only the first piece of weights may have a header")
+            piece.DiscardUnknownFields()
+            length = len(piece.data)
+            received += length
+            limits.within("bytes in one piece of weights", length, _MAX_PIECE_BYTES)
+            limits.within("pieces of weights", len(pieces) + 1, _MAX_PIECES)
+            pieces.append(piece)
+            if received > size:
+                break
+        if not pieces or received != size:
+            raise InvalidInputError(f"the weights' nest takes {size:,} bytes; got {received:,}")
+        # Shielded, so that a publisher that leaves can't start a second write of the file.
+        return await asyncio.shield(self._keep(version, pieces))
+
+    async def _keep(self, version: int, pieces: list[pb.WeightsPiece]) -> str:
+        warning = ""
+        async with self._saving:
+            if version <= self.version:
+                return warning
+            try:
+                if self._file is not None:
+                    await asyncio.to_thread(self._file.save, pieces)
+            except OSError as error:  # training goes on, as draws do
+                warning = (
+                    f"the weights are kept in memory only, and won't survive a restart: {error}"
+                )
+                log.warning("%s", warning)
+            self.pieces = pieces
+            self._risen.set()
+            self._risen = asyncio.Event()
+        return warning
