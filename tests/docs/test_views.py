@@ -1,0 +1,107 @@
+"""The code in docs/views.md runs as shown, and gives what the page says."""
+
+import numpy as np
+import pytest
+
+from replay_client import Transitions
+from tests.support import PATIENCE, ROOT, python_blocks, run_blocks
+
+PAGE = ROOT / "docs" / "views.md"
+pytestmark = pytest.mark.layouts(1)
+
+
+@pytest.fixture
+def run(actor, learner, table):
+    def run(heading):
+        preamble, *example = python_blocks(PAGE, "Record")
+        blocks = example if heading == "Record" else python_blocks(PAGE, heading)
+        return run_blocks([preamble, *blocks], actor=actor, learner=learner, table=table)
+
+    return run
+
+
+def assert_carts_moved_on(obs, next_obs):
+    """CartPole moves its cart by 0.02 of its speed, which ties a state to its own successor."""
+    np.testing.assert_allclose(next_obs[:, 0], obs[:, 0] + 0.02 * obs[:, 1], atol=1e-6)
+
+
+def test_record(run):
+    episodes = run("Record")["episodes"]
+    obs, mask = episodes["obs"], episodes["mask"]
+    assert_carts_moved_on(obs[:, :-1][mask], obs[:, 1:][mask])
+    assert (episodes["terminated"] | episodes["truncated"]).sum(axis=1).tolist() == [1] * 8
+
+
+def test_a_vector_writer(run, actor, learner, table):
+    run("Vector writers and autoreset")
+    actor.flush()
+    size = learner.info(table).size
+    data = learner.sample(table, size, view=Transitions(), replace=False, timeout=PATIENCE).data
+    assert_carts_moved_on(data["obs"], data["next_obs"])
+    assert 300 < size < 400  # the calls that were resets are no steps
+
+
+def test_dqn(run, learner, table):
+    names = run("DQN")
+    obs, next_obs = names["data"]["obs"], names["data"]["next_obs"]
+    assert (obs.shape, obs.dtype, names["target"].shape) == ((32, 4, 84, 84), np.uint8, (32,))
+    np.testing.assert_array_equal(obs[:, 1:], next_obs[:, :-1])
+    assert (obs != next_obs).any()
+    assert learner.info(table).size == 100
+
+
+@pytest.mark.table(kind="prioritized", alpha=0.5)
+def test_rainbow(run):
+    names = run("Rainbow")
+    data = names["data"]
+    ended = data["terminated"] | data["truncated"]
+    np.testing.assert_allclose(data["reward"][~ended], 1 + 0.99 + 0.99**2, rtol=1e-6)
+    np.testing.assert_allclose(data["discount"][~ended], 0.99**3, rtol=1e-6)
+    np.testing.assert_array_equal(data["discount"] == 0, data["terminated"])
+    assert np.ptp(names["batch"].probabilities) > 0
+    assert names["beta"].value == 1
+
+
+def test_sac(run):
+    names = run("SAC")
+    data = names["data"]
+    assert (data["action"].shape, names["target"].shape) == ((256, 1), (256,))
+    np.testing.assert_allclose(data["discount"], 0.99)
+    _, sin, speed = data["obs"].T
+    next_speed = np.clip(speed + 0.05 * (15 * sin + 3 * data["action"][:, 0]), -8, 8)
+    np.testing.assert_allclose(data["next_obs"][:, 2], next_speed, atol=1e-4)
+
+
+@pytest.mark.table(kind="prioritized", alpha=0.9)
+def test_r2d2(run, learner, table):
+    names = run("R2D2")
+    data = names["data"]
+    assert (data["obs"].shape, data["extras"]["state"].shape) == ((16, 121, 2), (16, 2))
+    steps = learner.sample(table, 20_000, view=Transitions(), timeout=PATIENCE)
+    acting_states = dict(zip(steps.keys, steps.data["extras"]["state"], strict=True))
+    # Burning in arrives at the state that the actor had at the drawn step.
+    expected = [acting_states[key] for key in names["batch"].keys]
+    np.testing.assert_allclose(names["state"], expected, atol=1e-6)
+    assert np.ptp(steps.probabilities) > 0
+
+
+def test_dreamer(run):
+    names = run("Dreamer")
+    mask, data = names["mask"], names["data"]
+    assert mask.shape == (16, 64)
+    assert_carts_moved_on(names["obs"][mask], names["next_obs"][mask])
+    assert data["terminated"].any()
+    assert not data["reward"][~mask].any()
+    assert names["loss"] > 0
+
+
+def test_maddpg(run):
+    names = run("MADDPG")
+    data = names["data"]
+    assert names["critic_input"].shape == (64, 8 + 10 + 10 + 3 * 5)
+    for agent, target in names["targets"].items():
+        next_q = data["next_obs"][agent]["obs"].sum(axis=1)
+        np.testing.assert_allclose(target, data["reward"][agent] + 0.95 * next_q, atol=1e-5)
+    # Two agents see each other in opposite directions only if a row is one moment.
+    first, second = (data["obs"][agent]["obs"] for agent in names["agents"][:2])
+    np.testing.assert_allclose(first[:, 4:6], -second[:, 6:8], atol=1e-5)
