@@ -5,12 +5,15 @@ BIN := $(VENV)/bin
 # The code generator needs an old protobuf, so it lives apart.
 PROTOC_VENV := .venv-protoc
 PROTOS_OUT ?= .
+PROTOC = $(PROTOC_VENV)/bin/python -m grpc_tools.protoc \
+	--python_out=$(PROTOS_OUT) --pyi_out=$(PROTOS_OUT)
 
-.PHONY: help demo test lint protos clean
+.PHONY: help demo test bench lint protos clean
 
 help:
 	@echo "make demo     run shards, actors and a learner on this machine"
 	@echo "make test     run the tests"
+	@echo "make bench    measure speed and memory"
 	@echo "make lint     check style, types and import rules"
 	@echo "make protos   generate the message classes from protos/"
 	@echo "make clean    remove the virtual environments"
@@ -21,6 +24,9 @@ demo: $(VENV)/extra-demo
 test: $(VENV)/extra-test
 	$(BIN)/pytest -n 2 --dist loadfile -m "not torch and not slow and not netns"
 
+bench: $(VENV)/extra-bench
+	$(BIN)/python -m benchmarks
+
 lint: $(VENV)/extra-lint $(VENV)/extra-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,8 +35,8 @@ lint: $(VENV)/extra-lint $(VENV)/extra-test
 
 # Code from a newer generator refuses to load beside the oldest protobuf that we allow.
 protos: $(PROTOC_VENV)/installed
-	$(PROTOC_VENV)/bin/python -m grpc_tools.protoc -Ireplay_client/wire=protos \
-		--python_out=$(PROTOS_OUT) --pyi_out=$(PROTOS_OUT) replay_client/wire/replay.proto
+	$(PROTOC) -Ireplay_client/wire=protos replay_client/wire/replay.proto
+	$(PROTOC) -Ireplay_server/service=protos replay_server/service/standard.proto
 
 clean:
 	rm -rf .venv .venv-*

@@ -8,8 +8,9 @@ from typing import Any
 import grpc
 
 from replay_server.service.routing import Context
+from replay_server.service.standard import HEALTH
 
-_OPEN_TO_ALL = "/grpc.health.v1.Health/"  # Kubernetes' probes carry no token
+_OPEN_TO_ALL = f"/{HEALTH}/"  # Kubernetes' probes carry no token
 
 
 class TokenCheck(grpc.aio.ServerInterceptor):

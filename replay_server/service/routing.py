@@ -11,12 +11,13 @@ from google.protobuf.message import DecodeError
 from replay_client import InvalidInputError, ReplayError
 from replay_client.cluster.shard import SERVICE
 from replay_client.wire import replay_pb2 as pb
+from replay_server.service.admission import Admission, CrowdedError
 
 Context = grpc.aio.ServicerContext[Any, Any]
 MAX_REASON = 2000  # characters; gRPC turns a long one into another error altogether
 
 
-def route(handlers: object) -> grpc.GenericRpcHandler:
+def route(handlers: object, admission: Admission) -> grpc.GenericRpcHandler:
     """A call such as UpdatePriorities goes to `handlers.update_priorities`.
 
     A handler of one request gets it parsed. A stream's handler reads bytes from its context, so
@@ -29,19 +30,24 @@ def route(handlers: object) -> grpc.GenericRpcHandler:
         streams = [method.client_streaming, method.server_streaming]
         kind = "_".join("stream" if streaming else "unary" for streaming in streams)
         methods[method.name] = getattr(grpc, f"{kind}_rpc_method_handler")(
-            _guarded(handler, request_type),
+            _guarded(handler, request_type, admission),
             response_serializer=getattr(pb, method.output_type.name).SerializeToString,
         )
     return grpc.method_handlers_generic_handler(SERVICE.full_name, methods)
 
 
-def _guarded(handler: Callable[..., Awaitable[Any]], request_type: Any) -> Any:
+def _guarded(
+    handler: Callable[..., Awaitable[Any]], request_type: Any, admission: Admission
+) -> Any:
     @functools.wraps(handler)
     async def guarded(request: Any, context: Context) -> Any:
         try:
-            if request_type is None:
-                return await handler(context)
-            return await handler(request_type.FromString(request), context)
+            with admission.call_from(context.peer()):
+                if request_type is None:
+                    return await handler(context)
+                return await handler(request_type.FromString(request), context)
+        except CrowdedError as error:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
         except (InvalidInputError, DecodeError) as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:MAX_REASON])
         except ReplayError as error:

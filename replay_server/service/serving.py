@@ -11,17 +11,17 @@ from replay_client.cluster.addresses import join_address
 from replay_client.cluster.tls import read_pems
 from replay_server.config import ShardConfig, spec_of
 from replay_server.core.state import TableState
+from replay_server.service.admission import MAX_CALLS, Admission
 from replay_server.service.auth import TokenCheck
 from replay_server.service.budget import Budget
 from replay_server.service.handlers import Handlers
 from replay_server.service.hosted import HostedTable
 from replay_server.service.peers import Peers
 from replay_server.service.routing import route
+from replay_server.service.standard import standard_services
 from replay_server.service.weights import Weights
 from replay_server.storage.directory import open_directory
 from replay_server.storage.weights import weights_file
-
-MAX_CONNECTIONS = 10_000
 
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # or two servers could share a port unnoticed
@@ -34,13 +34,16 @@ _OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.max_ping_strikes", 0),
     # By default gRPC starts to cancel calls when 1,000 arrive at once.
-    ("grpc.server.max_pending_requests", 4 * MAX_CONNECTIONS),
-    ("grpc.server.max_pending_requests_hard_limit", 4 * MAX_CONNECTIONS),
+    ("grpc.server.max_pending_requests", MAX_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", MAX_CALLS),
 ]
 
 
 @contextlib.asynccontextmanager
 async def serving(config: ShardConfig) -> AsyncIterator[None]:
+    admission = Admission(
+        kept_files=3 * len(config.tables) * bool(config.data_dir) + len(config.peers)
+    )
     budget = Budget(config)
     states = [
         TableState(
@@ -62,10 +65,11 @@ async def serving(config: ShardConfig) -> AsyncIterator[None]:
         }
         await stack.enter_async_context(peers.gossiping(tables))
 
+        handlers = Handlers(config, tables, peers, Weights(weights_file(config)))
         server = grpc.aio.server(
-            handlers=[route(Handlers(config, tables, peers, Weights(weights_file(config))))],
+            handlers=[route(handlers, admission), *standard_services()],
             interceptors=[TokenCheck(config.token)] if config.token else [],
-            options=_OPTIONS,
+            options=[*_OPTIONS, ("grpc.max_allowed_incoming_connections", admission.sockets)],
         )
         _listen(server, config)
         await server.start()

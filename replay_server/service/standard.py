@@ -1,0 +1,111 @@
+"""gRPC's standard health and reflection services."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+import grpc
+from google.protobuf import descriptor_pb2, descriptor_pool
+
+from replay_client.cluster.shard import SERVICE
+from replay_server.service.routing import Context
+from replay_server.service.standard_pb2 import (
+    HealthCheckRequest,
+    HealthCheckResponse,
+    ReflectionRequest,
+    ReflectionResponse,
+)
+
+HEALTH = "grpc.health.v1.Health"
+_REFLECTION = ["grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection"]
+
+
+def standard_services() -> list[grpc.GenericRpcHandler]:
+    health = HealthCheckRequest.FromString, HealthCheckResponse.SerializeToString
+    reflect = grpc.stream_stream_rpc_method_handler(
+        _Reflection().serve, ReflectionRequest.FromString, ReflectionResponse.SerializeToString
+    )
+    services = {name: {"ServerReflectionInfo": reflect} for name in _REFLECTION}
+    return [
+        grpc.method_handlers_generic_handler(
+            HEALTH,
+            {
+                "Check": grpc.unary_unary_rpc_method_handler(_check, *health),
+                "Watch": grpc.unary_stream_rpc_method_handler(_watch, *health),
+            },
+        ),
+        *(grpc.method_handlers_generic_handler(name, each) for name, each in services.items()),
+    ]
+
+
+def _status(request: HealthCheckRequest) -> HealthCheckResponse:
+    """A shard listens only once it is restored, and does not wait for its tables to fill."""
+    known = request.service in ("", SERVICE.full_name)
+    return HealthCheckResponse(status="SERVING" if known else "SERVICE_UNKNOWN")
+
+
+async def _check(request: HealthCheckRequest, context: Context) -> HealthCheckResponse:
+    if (response := _status(request)).status != HealthCheckResponse.SERVING:
+        await context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
+    return response
+
+
+async def _watch(request: HealthCheckRequest, context: Context) -> None:
+    await context.write(_status(request))
+    await asyncio.Event().wait()
+
+
+class _Reflection:
+    def __init__(self) -> None:
+        self._pool = descriptor_pool.DescriptorPool()
+        self._pool.AddSerializedFile(SERVICE.file.serialized_pb)
+        self._pool.Add(_health_file())
+
+    async def serve(
+        self, requests: AsyncIterator[ReflectionRequest], _: Context
+    ) -> AsyncIterator[ReflectionResponse]:
+        async for request in requests:
+            response = ReflectionResponse(original_request=request)
+            try:
+                self._answer(request, response)
+            except KeyError:
+                response.error.error_code = grpc.StatusCode.NOT_FOUND.value[0]
+                response.error.error_message = "not found"
+            yield response
+
+    def _answer(self, request: ReflectionRequest, response: ReflectionResponse) -> None:
+        match request.WhichOneof("question"):
+            case "list_services":
+                for name in (SERVICE.full_name, HEALTH):
+                    response.services.service.add(name=name)
+                return
+            case "all_extension_numbers_of_type":
+                response.extensions.base_type_name = request.all_extension_numbers_of_type
+                return
+            case "file_by_filename":
+                file = self._pool.FindFileByName(request.file_by_filename)
+            case _:
+                symbol = request.file_containing_symbol
+                service = symbol.rpartition(".")[0]  # the pool doesn't look methods up
+                is_method = service in (SERVICE.full_name, HEALTH)
+                file = self._pool.FindFileContainingSymbol(service if is_method else symbol)
+        response.files.file_descriptor_proto.append(file.serialized_pb)
+
+
+def _health_file() -> descriptor_pb2.FileDescriptorProto:
+    """The health messages under their standard names, so that grpcurl can call the service."""
+    package, _, name = HEALTH.rpartition(".")
+    file = descriptor_pb2.FileDescriptorProto(
+        name="grpc/health/v1/health.proto", package=package, syntax="proto3"
+    )
+    HealthCheckRequest.DESCRIPTOR.CopyToProto(request := file.message_type.add())
+    HealthCheckResponse.DESCRIPTOR.CopyToProto(response := file.message_type.add())
+    response.field[0].type_name = f".{package}.{response.name}.{response.enum_type[0].name}"
+    service = file.service.add(name=name)
+    for method in ("Check", "Watch"):
+        service.method.add(
+            name=method,
+            input_type=f".{package}.{request.name}",
+            output_type=f".{package}.{response.name}",
+            server_streaming=method == "Watch",
+        )
+    return file
