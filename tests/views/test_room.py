@@ -1,0 +1,85 @@
+"""`max_bytes`, and episodes that do not fit."""
+
+import numpy as np
+import pytest
+
+from replay_client import Actor, Episodes, InvalidInputError, Transitions
+from replay_server import Server, Table
+from tests.support import KINDS, assert_identical, assert_names, episode, raises_naming
+
+MAX_BYTES = 600_000
+NOISE = np.random.default_rng(0).integers(0, 256, (1001, 4000), np.uint8)
+
+
+def noisy_episode(first, steps, width=4000):
+    return episode(first, steps) | {"obs": NOISE[first : first + steps + 1, :width]}
+
+
+@pytest.mark.table(max_bytes=MAX_BYTES)
+@pytest.mark.parametrize("width", [1500, 4000])
+@pytest.mark.parametrize("kind", KINDS)
+def test_max_bytes_holds_and_keeps_the_newest(actor, learner, table, kind, width):
+    for first in range(0, 990, 5):
+        actor.insert_episode(table, noisy_episode(first, 5, width))
+        if first % 35 == 0:
+            actor.flush()
+            assert actor.info(table).bytes <= MAX_BYTES
+    actor.flush()
+    info = actor.info(table)
+    assert 0.8 * MAX_BYTES < info.bytes <= MAX_BYTES
+    assert info.size * width < info.bytes
+    assert info.size + info.evicted == info.inserted == 990
+    data = learner.sample(table, 500, view=Transitions()).data
+    assert_identical(data["obs"], NOISE[-data["action"], :width])
+    assert_identical(data["next_obs"], NOISE[1 - data["action"], :width])
+    assert (-data["action"]).min() >= 990 - info.size - 15
+
+
+def test_evicting_for_bytes_is_told_once_with_what_the_capacity_would_need(capfd):
+    tables = [Table(name, capacity=10_000, max_bytes=MAX_BYTES) for name in ("ring", "chunks")]
+    with Server([*tables, Table("short", capacity=20)]) as server, Actor(server.address) as actor:
+        for first in range(0, 1000, 50):
+            for table, width in [("ring", 1500), ("chunks", 4000), ("short", 4000)]:
+                actor.insert_episode(table, noisy_episode(first, 50, width))
+            actor.flush()
+    warnings = [line for line in capfd.readouterr().err.splitlines() if "evicting" in line]
+    assert len(warnings) == 2
+    for warning, table, megabytes in zip(warnings, ["chunks", "ring"], [40, 15], strict=True):
+        assert_names(warning, table, "max_bytes", 10_000)
+        told = float(warning.split(" MB")[0].split()[-1])
+        assert megabytes <= told <= 1.1 * megabytes
+
+
+@pytest.mark.layouts(1)
+@pytest.mark.parametrize("flush_every", [7, 1000])
+@pytest.mark.parametrize(
+    "facts",
+    [
+        pytest.param(["capacity", 120], marks=pytest.mark.table(capacity=120)),
+        pytest.param(["max_bytes", MAX_BYTES], marks=pytest.mark.table(max_bytes=MAX_BYTES)),
+    ],
+)
+@pytest.mark.table(kind="episodic")
+def test_an_episode_too_large_is_refused_and_evicts_nothing(
+    actor, learner, table, facts, flush_every
+):
+    actor.insert_episode(table, noisy_episode(0, 100))
+    actor.flush()
+    before = actor.info(table)
+    writer = actor.writer(table)
+    writer.reset(NOISE[0])
+    with raises_naming(InvalidInputError, table, "too large", *facts):
+        for step in range(1, 201):
+            writer.step(0, NOISE[step], 0, step == 200, False)
+            if step % flush_every == 0:
+                actor.flush()
+        actor.flush()
+    writer.close()
+    actor.flush()
+    after = actor.info(table)
+    assert (after.size, after.evicted, after.bytes) == (100, 0, before.bytes)
+    assert_identical(learner.sample(table, 1, view=Episodes()).data["obs"][0], NOISE[:101])
+
+    actor.insert_episode(table, noisy_episode(0, 10))
+    actor.flush()
+    assert actor.info(table).size == 110
