@@ -42,6 +42,7 @@ class Table(BaseModel):
 
     def __init__(
         self,
+        /,
         name: str,
         kind: Kind = "uniform",
         capacity: int = 1_000_000,

@@ -11,6 +11,7 @@ import threading
 import time
 
 from replay_client import InvalidInputError, ReplayError
+from replay_client.data.memory import keep_freed_memory
 from replay_server.config import ShardConfig
 from replay_server.launcher import FAILED, INVALID, READY
 from replay_server.service.serving import serving
@@ -38,6 +39,7 @@ def main() -> int:
     config = ShardConfig.model_validate_json(sys.stdin.read())
     logging.basicConfig(format=f"%(asctime)s shard {config.index} %(levelname)s: %(message)s")
     logging.getLogger("replay_server").setLevel(logging.INFO)
+    keep_freed_memory()
     try:
         asyncio.run(_run(config))
     except ReplayError as error:

@@ -13,6 +13,7 @@ from replay_client.cluster.cluster import Cluster
 from replay_client.cluster.patience import Patience
 from replay_client.cluster.shard import Access, log
 from replay_client.cluster.stream import Stream
+from replay_client.data.memory import keep_freed_memory
 from replay_client.errors import ReplayError
 
 _LINGER = 0.04  # seconds that small writes wait for company
@@ -103,6 +104,7 @@ class Session(Generic[Link]):
     def _adopt(self, cluster: Cluster) -> None:
         self._cluster = cluster
         Session._connected.add(self)
+        keep_freed_memory()
         # Unlike atexit, this also runs when a multiprocessing child returns.
         self._at_exit = multiprocessing.util.Finalize(None, self.close_or_log, exitpriority=10)
         threading.Thread(target=self._run, name="replay sender", daemon=True).start()

@@ -7,6 +7,7 @@ import cramjam
 import numpy as np
 
 from replay_client.data.arrays import Array, Rows
+from replay_client.data.memory import recycled
 from replay_client.errors import InvalidInputError
 from replay_client.limits import MIB
 
@@ -45,8 +46,8 @@ def pack(rows: Rows, run_lengths: Sequence[int]) -> Chunks:
         for piece in range(1, pieces + 1):
             stop = first + length * piece // pieces
             block = rows[start:stop]
-            # After a few failures in a row, only a sample of the rest is tried.
-            hopeful = failures < 4 or failures % 16 == 0
+            # After failures in a row, ever fewer chunks are tried, down to one in eight.
+            hopeful = failures in (0, 1, 2, 4) or failures % 8 == 0
             blob = _compress(block.reshape(-1).data, store_size=False) if hopeful else None
             if blob is not None and len(blob) <= _WORTH_IT * block.size:
                 blobs.append(bytes(blob))
@@ -86,7 +87,7 @@ def unpack(chunks: Chunks, row_bytes: int, wanted: Sequence[Array]) -> list[Rows
     entries = len(wanted[0])
     numbers = np.concatenate([each.reshape(entries, -1) for each in wanted], axis=1)
     edges = np.cumsum([0] + [each.size // entries for each in wanted]).tolist()
-    results = [np.empty((*each.shape, row_bytes), np.uint8) for each in wanted]
+    results = [recycled((*each.shape, row_bytes)) for each in wanted]
 
     # Chunk 0 stands for the row of zeros.
     blobs, rows = [bytes(row_bytes), *chunks.blobs], np.concatenate([[1], chunks.rows])

@@ -66,7 +66,7 @@ def _scalar_packer(field: Field) -> Packer:
     if dtype.kind == "f":
         quick |= {float, np.float32, np.float64}
         if field.is_reward:
-            quick |= {int, np.int32, np.int64}
+            quick |= {np.int32, np.int64}
     elif dtype.kind != "b":
         quick |= {int, np.int32, np.int64}
 

@@ -8,7 +8,7 @@ from replay_client.batch import Anneal, Batch
 from replay_client.data.arrays import Array, dtype_named, ranges
 from replay_client.data.chunks import Chunks
 from replay_client.data.drawn import Drawn, Label
-from replay_client.data.schema import Schema, unflatten
+from replay_client.data.schema import Branch, unflatten
 from replay_client.errors import ReplayError
 from replay_client.views import Episodes, Transitions, View
 
@@ -19,11 +19,12 @@ class Unweighted(NamedTuple):
     data: Any
     keys: Array
     probabilities: Array
+    log_weights: Array  # for a beta of 1
 
     def weighted(self, beta: float | Anneal) -> Batch:
         exponent = beta._advance() if isinstance(beta, Anneal) else beta
-        weights = (self.probabilities.min() / self.probabilities) ** exponent
-        return Batch(self.data, self.keys, self.probabilities, weights.astype(np.float32))
+        weights = np.exp(self.log_weights * exponent).astype(np.float32)
+        return Batch(self.data, self.keys, self.probabilities, weights)
 
 
 def assemble(
@@ -36,40 +37,38 @@ def assemble(
         drawn.outputs = _shape_episodes(drawn.outputs, order, view.packed)
     else:
         drawn.outputs = {label: _picked(rows, order) for label, rows in drawn.outputs.items()}
-    keys, probabilities = _picked(drawn.keys, order), _picked(drawn.probabilities, order)
     drawn.unpack()
-
-    columns = typed_columns(drawn)
     has_next = isinstance(view, Transitions) or (isinstance(view, Episodes) and view.packed)
-    if batches == 1:
-        return [Unweighted(nested(drawn.schema, columns, has_next), keys, probabilities)]
-    size, results = len(keys) // batches, []
-    for start in range(0, len(keys), size):
-        rows = slice(start, start + size)
-        these = {name: [array[rows] for array in arrays] for name, arrays in columns.items()}
-        data = nested(drawn.schema, these, has_next)
-        results.append(Unweighted(data, keys[rows], probabilities[rows]))
-    return results
+    keys = _picked(drawn.keys, order).reshape(batches, -1)
+    probabilities = _picked(drawn.probabilities, order).reshape(batches, -1)
+    log_weights = np.log(np.minimum.reduce(probabilities, 1, keepdims=True) / probabilities)
+    data = nested(drawn, has_next, batches)
+    return list(map(Unweighted, data, keys, probabilities, log_weights))
 
 
-def typed_columns(drawn: Drawn) -> dict[str, list[Array]]:
-    columns: dict[str, list[Array]] = {}
-    for (name, number), array in drawn.outputs.items():
-        if number is not None:
-            field = drawn.schema.fields[number]
-            array = np.ndarray(array.shape[:-1] + field.shape, dtype_named(field.dtype), array)
-        columns.setdefault(name, []).append(array)
-    return columns
-
-
-def nested(schema: Schema, columns: dict[str, list[Any]], has_next: bool) -> Any:
-    if not schema.episodic:
-        return unflatten(schema.parts["item"], iter(columns["item"]))
+def nested(drawn: Drawn, has_next: bool, batches: int | None) -> list[Any]:
+    """The data of each batch; or with None, of the only draw, without a batch axis."""
+    schema = drawn.schema
     nests = schema.parts | {"next_obs": schema.parts["obs"]} if has_next else schema.parts
-    data = {name: arrays[0] for name, arrays in columns.items()}
-    for name, nest in nests.items():  # one with no fields has no columns
-        data[name] = unflatten(nest, iter(columns.get(name, ())))
-    return data
+    columns: dict[str, list[Any]] = {name: [] for name in nests}  # some may have no fields
+    for (name, number), array in drawn.outputs.items():
+        lead = (len(array),) if batches is None else (batches, len(array) // batches)
+        if number is None:
+            array = array.reshape(lead + array.shape[1:])
+        else:
+            field = schema.fields[number]
+            shape = lead + array.shape[1:-1] + field.shape
+            array = np.ndarray(shape, dtype_named(field.dtype), array)
+        columns.setdefault(name, []).append(array if batches else [array[0, ...].copy()])
+    values = {
+        name: [unflatten(nest, (each[n] for each in arrays)) for n in range(batches or 1)]
+        if isinstance(nest := nests.get(name), Branch)
+        else arrays[0]
+        for name, arrays in columns.items()
+    }
+    if not schema.episodic:
+        return list(values["item"])
+    return [{name: each[n] for name, each in values.items()} for n in range(batches or 1)]
 
 
 def _picked(array: Array, order: Array | None) -> Array:

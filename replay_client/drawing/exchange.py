@@ -4,6 +4,7 @@ import functools
 import itertools
 import queue
 import threading
+import time
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.inserts import write_updates
 
 _UPDATES_PER_REQUEST = 1 << 17
+_UPDATE_LINGER = 0.04  # seconds
 
 
 class Exchange:
@@ -28,7 +30,7 @@ class Exchange:
         self.attention = False
         self._lock = threading.Lock()
         self._updates: list[tuple[Array, Array]] = []
-        self._waiting_updates = 0
+        self._waiting_updates, self._updates_since = 0, 0.0
         self._warned: set[str] = set()
         self.streams = [
             Stream(
@@ -51,7 +53,9 @@ class Exchange:
             piece = slice(start, start + _UPDATES_PER_REQUEST)
             with self._lock:
                 if not self._updates:
-                    self.session.busy.set()
+                    self._updates_since = time.monotonic()
+                    if not self.session.busy.is_set():
+                        self.session.busy.set()
                 self._updates.append((keys[piece], priorities[piece]))
                 self._waiting_updates += len(keys[piece])
                 if self._waiting_updates >= _UPDATES_PER_REQUEST:
@@ -120,11 +124,13 @@ class Exchange:
 
     def tick(self) -> bool:
         with self._lock:
-            self._send({}, None)
-        return False
+            if time.monotonic() - self._updates_since > _UPDATE_LINGER:
+                self._send({}, None)
+            return bool(self._updates)
 
     def flush(self, patience: Patience, closing: bool) -> None:
-        self.tick()
+        with self._lock:
+            self._send({}, None)
         for stream, sent in [(stream, stream.sent) for stream in self.streams]:
             self._wait(stream, sent, patience)
 

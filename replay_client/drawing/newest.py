@@ -4,7 +4,7 @@ from typing import Any
 
 from replay_client.cluster.cluster import Cluster
 from replay_client.cluster.patience import Patience
-from replay_client.drawing.assemble import nested, typed_columns
+from replay_client.drawing.assemble import nested
 from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.draws import read_drawn
 
@@ -27,8 +27,4 @@ def newest(cluster: Cluster, table: str, patience: Patience) -> Any:
     writer = max(found, key=lambda reply: reply.time).writer
     last = max((r for r in found if r.writer == writer), key=lambda r: (r.tally, r.time))
     drawn = read_drawn(last.drawn)
-    columns = {
-        name: [array[0, ...].copy() for array in arrays]
-        for name, arrays in typed_columns(drawn).items()
-    }
-    return nested(drawn.schema, columns, has_next=True)
+    return nested(drawn, drawn.schema.episodic, batches=None)[0]

@@ -1,5 +1,7 @@
 """Views and what was drawn, in messages."""
 
+import functools
+
 import numpy as np
 
 from replay_client.data.arrays import Array, dtype_named
@@ -10,6 +12,7 @@ from replay_client.wire import tensors
 from replay_client.wire.schemas import parse_schema
 
 
+@functools.lru_cache(maxsize=64)
 def write_view(view: View | None) -> pb.View:
     match view:
         case Transitions():
@@ -24,6 +27,13 @@ def write_view(view: View | None) -> pb.View:
 
 
 def read_view(message: pb.View) -> View | None:
+    message.DiscardUnknownFields()  # which the cache would keep
+    return _parse_view(message.SerializeToString())
+
+
+@functools.lru_cache(maxsize=64)
+def _parse_view(data: bytes) -> View | None:
+    message = pb.View.FromString(data)
     match message.WhichOneof("kind"):
         case "transitions":
             given = message.transitions
@@ -58,7 +68,7 @@ def write_drawn(message: pb.Drawn, drawn: Drawn, schema: bytes) -> None:
 
 
 def read_drawn(message: pb.Drawn) -> Drawn:
-    """The arrays are read-only."""
+    """The arrays are read-only. NumPy checks that each has the bytes that its shape needs."""
     schema = parse_schema(message.schema)
     chunks = {number: tensors.read_chunks(each, "drawn") for number, each in message.chunks.items()}
     outputs: dict[Label, Array] = {}
@@ -66,11 +76,11 @@ def read_drawn(message: pb.Drawn) -> Drawn:
         number, tensor = output.field if output.HasField("field") else None, output.tensor
         shape = tensor.shape[:]
         if number is None or number in chunks:
-            array = np.frombuffer(tensor.data, dtype_named(tensor.dtype)).reshape(shape)
+            array = np.ndarray(shape, dtype_named(tensor.dtype), tensor.data)
         else:
             field = schema.fields[number]
-            array = tensors.read_rows(tensor, field, tuple(shape[: len(shape) - len(field.shape)]))
+            shape[len(shape) - len(field.shape) :] = [field.row_bytes]
+            array = np.ndarray(shape, np.uint8, tensor.data)
         outputs[output.name, number] = array
-    keys = tensors.read_vector(message.keys, "int64", "keys")
-    probabilities = tensors.read_vector(message.probabilities, "float64", "probabilities")
-    return Drawn(schema, outputs, chunks, keys, probabilities)
+    keys = np.frombuffer(message.keys.data, np.int64)
+    return Drawn(schema, outputs, chunks, keys, np.frombuffer(message.probabilities.data))

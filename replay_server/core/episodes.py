@@ -59,8 +59,8 @@ class EpisodeStore(Store):
 
     def observations(self, field: int, addresses: Array) -> Array:
         rows = self.columns[field].take(addresses, axis=0, mode="clip")
-        beside = addresses < 0
-        if beside.any():
+        beside = (addresses < 0).nonzero()
+        if len(beside[0]):
             rows[beside] = self.entries[f"obs{field}"][-addresses[beside]]
         return rows
 

@@ -24,29 +24,30 @@ def gather(store: Store, view: View | None, slots: Array) -> Outputs:
 
 
 def _transitions(store: EpisodeStore, view: Transitions, slots: Array) -> Outputs:
-    stack, batch = view.frame_stack, np.arange(len(slots))
-    ahead = store.walk(store.after, slots, view.n_step)  # [n_step + 1, batch]
-    taken = np.count_nonzero(ahead[:-1] > 0, axis=0)  # fewer than n_step at an episode's end
-    first, last = ahead[0], ahead[taken, batch]
-    ending = store.endings(last)
-    if stack > 1:
-        stacks = _stacks(_line(store, ahead, stack - 1), stack)
-        first, last = stacks[:, 0], stacks[batch, taken]
-
     powers = view.gamma ** np.arange(view.n_step + 1)
-    rewards = _rows(store, "reward", slots if view.n_step == 1 else ahead[:-1])
-    if view.n_step > 1:
+    ahead = store.walk(store.after, slots, view.n_step)  # [n_step + 1, batch]
+    # How many steps each takes, fewer than n_step at an episode's end, and an index by that.
+    taken: Array | int = 1
+    each: Array | slice = slice(None)
+    if view.n_step == 1:
+        rewards = _rows(store, "reward", slots)
+    else:
+        taken, each = np.count_nonzero(ahead[:-1] > 0, axis=0), np.arange(len(slots))
+        rewards = _rows(store, "reward", ahead[:-1])
         for label, rows in rewards.items():
             summed = np.einsum("t,tbr->br", powers[:-1], rows.view(np.float32))
             rewards[label] = summed.astype(np.float32).view(np.uint8)
-    flags = _flags(ending)
-    discount = powers.astype(np.float32).take(taken) * ~flags["terminated", None]
+    first, last = slots, ahead[taken, each]
+    flags = _flags(store.endings(last))
+    if view.frame_stack > 1:
+        stacks = _stacks(_line(store, ahead, view.frame_stack - 1), view.frame_stack)
+        first, last = stacks[:, 0], stacks[each, taken]
     return {
         **_observations(store, "obs", first),
+        **_observations(store, "next_obs", last),  # while their neighbours are in the cache
         **_rows(store, "action", slots),
         **rewards,
-        **_observations(store, "next_obs", last),
-        ("discount", None): discount,
+        ("discount", None): ~flags["terminated", None] * powers.astype(np.float32)[taken],
         **flags,
         **_rows(store, "extras", slots),
     }

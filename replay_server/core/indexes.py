@@ -1,22 +1,23 @@
 """Which steps each view can draw, kept up to date as steps come and go."""
 
-from dataclasses import dataclass
+import functools
+from typing import NamedTuple
 
 import numpy as np
 
 from replay_client.data.arrays import Array
 from replay_client.views import Episodes, Sequences, Transitions, View
 from replay_server.core.episodes import EpisodeStore
+from replay_server.core.ring import Ring
 from replay_server.core.store import Store
 from replay_server.core.sum_tree import SumTree
 
 MAX_INDEXES = 8
-INDEX_BYTES = 2.15  # for each step: a flag, and the tree above it
+INDEX_BYTES = 1.55  # for each step: a flag, and the tree above it
 _SCAN_SLICE = 1 << 17
 
 
-@dataclass(frozen=True)
-class Window:
+class Window(NamedTuple):
     """What a view needs around a drawn step. Views that need the same share an index."""
 
     back: int = 0  # earlier steps, as far as the episode has them
@@ -27,6 +28,7 @@ class Window:
     whole: bool = False  # only the first steps of finished episodes, all equally likely
 
     @classmethod
+    @functools.lru_cache(maxsize=64)
     def of(cls, view: View | None) -> "Window":
         match view:
             case Transitions():
@@ -42,8 +44,6 @@ class Window:
     def admits(self, store: EpisodeStore, slots: Array) -> Array:
         episode = store.episode[slots]
         admitted: Array = episode != 0
-        if self == _ANY_STEP:
-            return admitted
         step, entries = store.step[slots], store.entries
         finished = entries["ending"][episode] != 0
         if self.whole:
@@ -59,14 +59,40 @@ class Window:
 _ANY_STEP = Window()
 
 
+class _EveryStep:
+    """Stands in for a tree where each step that is held weighs 1."""
+
+    def __init__(self, ring: Ring) -> None:
+        self._ring = ring
+
+    def touch(self, leaves: Array) -> None:
+        pass
+
+    @property
+    def total(self) -> float:
+        return len(self._ring)
+
+    def find(self, targets: Array) -> Array:
+        ring = self._ring
+        first = ring.tail % ring.slots
+        wrapped = max(first + len(ring) - ring.slots, 0)  # held in the lowest slots
+        ranks = np.minimum(targets.astype(np.int64), len(ring) - 1)
+        slots: Array = ranks + 1
+        if first > wrapped:
+            slots += (ranks >= wrapped) * (first - wrapped)
+        return slots
+
+
 class Index:
     def __init__(self, window: Window, store: Store, masses: Array | None) -> None:
-        self._window, self._store = window, store
+        self._window, self._store, ring = window, store, store.ring
         self.masses = None if window.whole else masses
-        self._drawable = np.zeros(store.ring.rows, bool)
-        self.tree = SumTree(self._drawable, self.masses)
+        # The commonest window admits every step, and an empty slot's mass is 0: it needs no flags.
+        self._drawable = None if window == _ANY_STEP else np.zeros(ring.rows, bool)
+        is_even = self._drawable is None and self.masses is None
+        self.tree = _EveryStep(ring) if is_even else SumTree(self._drawable, self.masses)
         # Later steps are judged as they arrive.
-        self._scanned, self._scan_end = store.ring.tail, store.ring.head
+        self._scanned, self._scan_end = ring.head if is_even else ring.tail, ring.head
 
     @property
     def ready(self) -> bool:
@@ -79,13 +105,13 @@ class Index:
         self.judge(ring.slots_between(start, self._scanned))
 
     def judge(self, slots: Array) -> None:
-        store = self._store
-        is_episodic = isinstance(store, EpisodeStore)
-        self._drawable[slots] = self._window.admits(store, slots) if is_episodic else True  # type: ignore[arg-type]
+        if self._drawable is not None and isinstance(self._store, EpisodeStore):
+            self._drawable[slots] = self._window.admits(self._store, slots)
         self.tree.touch(slots)
 
     def clear(self, slots: Array) -> None:
-        self._drawable[slots] = False
+        if self._drawable is not None:
+            self._drawable[slots] = False
         self.tree.touch(slots)
 
     def judge_near(self, store: EpisodeStore, starts: Array, ends: Array) -> None:

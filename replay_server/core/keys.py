@@ -25,19 +25,23 @@ class Keys:
         self.starts = [*earlier, (head, offset)]
 
     def of(self, positions: Array) -> Array:
-        firsts, offsets = np.array(self.starts).T
-        start = np.searchsorted(firsts, positions, "right") - 1 if len(firsts) > 1 else 0
-        keys: Array = (positions + offsets[start]) * self._shards + self._shard
+        serials = positions + self.starts[-1][1]
+        if len(self.starts) > 1:
+            firsts, offsets = np.array(self.starts).T
+            serials = positions + offsets[firsts.searchsorted(positions, "right") - 1]
+        keys: Array = serials * self._shards + self._shard if self._shards > 1 else serials
         return keys
 
     def positions(self, keys: Array) -> Array:
-        """Negative for a key that this shard never gave."""
+        """For a key that this shard never gave, one that it does not hold."""
+        serials = keys
+        if self._shards > 1:
+            serials = keys // self._shards
+            serials[serials * self._shards + self._shard != keys] = -1
+        if len(self.starts) == 1:
+            return serials - self.starts[0][1]
         firsts, offsets = np.array(self.starts).T
-        serials = keys // self._shards
-        start = 0
-        if len(firsts) > 1:
-            start = np.maximum(np.searchsorted(firsts + offsets, serials, "right") - 1, 0)  # type: ignore[assignment]
+        start = (firsts + offsets)[1:].searchsorted(serials, "right")
         positions = serials - offsets[start]
         ends = np.append(firsts[1:], np.iinfo(np.int64).max)
-        ours = (serials * self._shards + self._shard == keys) & (positions < ends[start])
-        return np.where(ours, positions, -1)
+        return np.where(positions < ends[start], positions, -1)

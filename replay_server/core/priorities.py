@@ -18,10 +18,12 @@ class Priorities:
         # the steps' positions.
         self.awaited: dict[int, tuple[Array, Array]] = {}
 
+    def note(self, priorities: Array) -> None:
+        self.highest = float(np.maximum.reduce(priorities, initial=self.highest))
+
     def masses(self, priorities: Array) -> Array:
         """Notes the highest, too."""
-        if len(priorities):
-            self.highest = max(self.highest, float(priorities.max()))
+        self.note(priorities)
         masses: Array = np.maximum((priorities + self._spec.epsilon) ** self._spec.alpha, MIN_MASS)
         return masses
 

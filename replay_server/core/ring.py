@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from replay_client.data.arrays import Array
+from replay_server.core.sum_tree import FAN_OUT
 
 MAX_SLOTS = 2**31 - 64  # links are int32
 
@@ -22,7 +23,7 @@ class Ring:
     def __init__(self, slots: int, start: int = 0) -> None:
         self.slots = slots
         self.head = self.tail = self._released = start
-        self.rows = (slots + 8) // 8 * 8  # whole nodes of a sum tree
+        self.rows = (slots // FAN_OUT + 1) * FAN_OUT  # whole nodes of a sum tree
         self.bytes_per_slot = 0
         self._memory: list[tuple[mmap.mmap, int]] = []
 
@@ -38,12 +39,14 @@ class Ring:
         return column
 
     def slot_of(self, positions: Array) -> Array:
-        slots: Array = positions % self.slots + 1
+        slots: Array = positions - positions // self.slots * self.slots + 1  # quicker than %
         return slots
 
     def position_of(self, slots: Array) -> Array:
-        positions = slots + (self.tail - self.tail % self.slots - 1)
-        positions[positions < self.tail] += self.slots
+        behind = self.tail % self.slots  # slots before the tail's, which hold the next lap
+        positions: Array = slots + (self.tail - behind - 1)
+        if behind:
+            positions += (slots <= behind) * self.slots
         return positions
 
     def spans(self, start: int, stop: int) -> Iterator[slice]:

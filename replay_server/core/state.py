@@ -82,6 +82,8 @@ class TableState:
         """`steps` are the insertion's, taken in by the store."""
         table, writer, before = self.table, insertion.writer, self.inserted
         assert table is not None
+        if insertion.late is not None:  # first, as if they had come with their steps
+            self.priorities.note(insertion.late.priorities)
         if steps is not None:
             table.insert(steps, refused)
         if insertion.late is not None and table.masses is not None:

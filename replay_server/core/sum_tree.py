@@ -4,24 +4,28 @@ import numpy as np
 
 from replay_client.data.arrays import Array
 
-FAN_OUT = 8  # a node's children fill one cache line
+# A batch pays for NumPy calls more than for arithmetic, so the tree is wide and shallow.
+FAN_OUT = 16
 _TOP_NODES = 4096  # so few are searched faster as one running sum
 _JUST_BELOW = 1 - 2.0**-52
+_RUNNING_SUMS = np.tri(FAN_OUT + 1, FAN_OUT, -1)  # row i adds up the first i children
+_ONES = np.ones(FAN_OUT)
 
 
 class SumTree:
-    """Leaf i weighs `masses[i]` where `drawable[i]`, and 0 elsewhere. Without masses it weighs 1.
+    """Leaf i weighs `masses[i]` times `drawable[i]`. Either array may be left out.
 
     Several trees share one array of masses, so each costs two bytes for a leaf, not nine. After
     changing either array, `touch` the leaves. Parents are recomputed from their children, never
     adjusted by differences, so no rounding error builds up.
     """
 
-    def __init__(self, drawable: Array, masses: Array | None) -> None:
-        self._drawable = drawable.reshape(-1, FAN_OUT)
-        self._masses = None if masses is None else masses.reshape(-1, FAN_OUT)
+    def __init__(self, drawable: Array | None, masses: Array | None) -> None:
+        self._factors = [
+            each.reshape(-1, FAN_OUT) for each in (masses, drawable) if each is not None
+        ]
         self._levels: list[Array] = []  # from the leaves' parents up
-        nodes = len(self._drawable)
+        nodes = len(self._factors[0])
         while not self._levels or len(self._levels[-1]) > _TOP_NODES:
             above = -(-nodes // FAN_OUT)
             self._levels.append(np.zeros(above * FAN_OUT))
@@ -42,42 +46,49 @@ class SumTree:
         return float(self._running[-1])
 
     def find(self, targets: Array) -> Array:
-        """The leaves that hold these points of [0, total). One that weighs 0 is never found."""
-        targets = np.minimum(targets, self.total * _JUST_BELOW)
-        nodes: Array = np.searchsorted(self._running, targets, side="right") - 1
-        targets -= self._running.take(nodes)
-        count = len(targets)
-        running = np.zeros((FAN_OUT + 1, count))  # of each draw's children
-        columns = np.arange(count)
+        """The leaves that hold these points of [0, total). One that weighs 0 is never found.
+
+        It is quicker if the points are sorted.
+        """
+        rest = np.minimum(targets, self.total * _JUST_BELOW)
+        nodes: Array = self._running[1:].searchsorted(rest, "right")
+        rest -= self._running.take(nodes)
+        count = len(rest)
+        draws = np.arange(count)
         for level in reversed(range(len(self._levels))):
-            children = self._children(level, nodes).T
-            for child in range(FAN_OUT):
-                np.add(running[child], children[child], out=running[child + 1])
-            # Rounding may have left a target at or past its node's sum.
-            np.minimum(targets, running[-1] * _JUST_BELOW, out=targets)
-            passed = np.add.reduce((running[1:-1] <= targets).view(np.uint8), 0, np.uint8)
+            children = self._children(level, nodes)
+            running = _RUNNING_SUMS @ children.T  # [FAN_OUT + 1, draws]
+            # Rounding may have left a point at or past its node's sum.
+            np.minimum(rest, running[-1] * _JUST_BELOW, out=rest)
+            passed = np.add.reduce((running[1:-1] <= rest).view(np.uint8), 0, np.uint8)
             chosen = passed.astype(np.int64)
-            targets -= running.reshape(-1).take(chosen * count + columns)
             nodes = nodes * FAN_OUT + chosen
+            if level:
+                rest -= running.take(chosen * count + draws)
+        # BLAS may add up two rows in different orders, and so leave an empty leaf a hair's width.
+        weights = children.take(draws * FAN_OUT + chosen)
+        if not weights.all():
+            empty = weights == 0
+            nodes[empty] = self.find(targets[empty] * 0.618)
         return nodes
 
     def _children(self, level: int, nodes: Array) -> Array:
         """[nodes, FAN_OUT]"""
         if level:
             return self._levels[level - 1].reshape(-1, FAN_OUT).take(nodes, axis=0)
-        drawable = self._drawable.take(nodes, axis=0).astype(np.float64)
-        if self._masses is not None:
-            drawable *= self._masses.take(nodes, axis=0)
-        return drawable
+        weights = self._factors[0].take(nodes, axis=0).astype(np.float64, copy=False)
+        for factor in self._factors[1:]:
+            weights *= factor.take(nodes, axis=0)
+        return weights
 
     def _mend(self) -> None:
         if not self._touched:
             return
-        nodes = np.concatenate(self._touched)
+        nodes = self._touched[0] if len(self._touched) == 1 else np.concatenate(self._touched)
         self._touched, self._touched_leaves = [], 0
         for level, sums in enumerate(self._levels):
             nodes = nodes // FAN_OUT
-            if len(nodes) > 1:  # inserts touch neighbours; other repeats do no harm
-                nodes = nodes[np.concatenate([[True], nodes[1:] != nodes[:-1]])]
-            sums[nodes] = np.einsum("ij->i", self._children(level, nodes))
-        np.cumsum(self._levels[-1], out=self._running[1:])
+            if len(nodes) > 512:  # inserts touch neighbours; other repeats do no harm
+                nodes = np.append(nodes[:-1][nodes[1:] != nodes[:-1]], nodes[-1])
+            sums[nodes] = self._children(level, nodes) @ _ONES
+        np.add.accumulate(self._levels[-1], out=self._running[1:])

@@ -19,6 +19,7 @@ from replay_server.core.keys import Keys
 from replay_server.core.priorities import Priorities
 from replay_server.core.ring import MAX_SLOTS, Ring
 from replay_server.core.store import Store
+from replay_server.core.sum_tree import SumTree
 from replay_server.core.unfinished import Unfinished
 
 
@@ -141,6 +142,8 @@ class TableShard:
         if position > ring.tail:
             slots = ring.slots_between(ring.tail, position)
             store.evict(len(slots))
+            if self.masses is not None:
+                self.masses[slots] = 0
             self.indexes.evicted(slots)
 
     def trim(self, max_bytes: int) -> bool:
@@ -186,14 +189,18 @@ class TableShard:
             targets = self._rng.choice(int(total), count, replace=False) + 0.5
         else:
             targets = self._rng.random(count) * total
-        slots = index.tree.find(targets)
+        if isinstance(index.tree, SumTree):
+            targets.sort()
+            slots = self._rng.permutation(index.tree.find(targets))
+        else:
+            slots = index.tree.find(targets)
         steps = count * view.length if isinstance(view, Sequences) else count
         if isinstance(view, Episodes) and isinstance(self.store, EpisodeStore):
             steps = int(self.store.entries["length"][self.store.episode[slots]].sum())
             limits.within("steps in one batch", steps, limits.MAX_BATCH_STEPS)
             self.check_size(view, steps)
-        masses = np.ones(count) if index.masses is None else index.masses.take(slots)
-        return self._drawn(view, slots, masses / total), steps
+        chances = np.full(count, 1 / total) if index.masses is None else index.masses[slots] / total
+        return self._drawn(view, slots, chances), steps
 
     def newest(self) -> Drawn:
         slots = self.ring.slot_of(np.array([self.ring.head - 1]))

@@ -39,7 +39,7 @@ class Unfinished:
             names_of(steps.runs), steps.runs.tolist(), self._bytes_by_run(steps), strict=True
         )
         for name, (_, _, start, length, ending), added in runs:
-            episode = self.open.get(name, _Episode())
+            episode = self.open[name] if start and name in self.open else _Episode()
             if start != episode.length:
                 continue
             # Open episodes evict nothing, so together they must fit by themselves.

@@ -101,8 +101,10 @@ class TableAgainstTwin(RuleBasedStateMachine):
         by_run = [list(run) for _, run in itertools.groupby(sorted(steps), lambda step: step[0])]
         taken = self.take_in(writer, by_run)
         refused = self.table.unfinished.too_large(taken, 2**40) if self.table.unfinished else {}
-        assert set(refused) == self.tell_twin(writer, steps, by_run)
         late = self.late_priorities(writer, rng) if self.kind == "prioritized" else None
+        assert set(refused) == self.tell_twin(writer, steps, by_run)
+        if late is not None:
+            late.awaited = np.array(list(self.awaited[writer]), int)
         self.state.insert(Insertion(writer, 0, 0, [], late=late), taken, refused, 0.0)
 
     def take_in(self, writer, by_run):
@@ -136,16 +138,16 @@ class TableAgainstTwin(RuleBasedStateMachine):
                 if priority is None:
                     self.awaited[writer][stamp] = len(self.twin.rows)
                 self.twin.add_step(name, base, number, ending, priority)
-        self.first_new_stamp = steps[0][-1]
         return refused
 
     def late_priorities(self, writer, rng):
         awaited = self.awaited[writer]
-        stamps = [each for each in awaited if each < self.first_new_stamp and rng.random() < 0.5]
+        stamps = [each for each in awaited if rng.random() < 0.5]
         priorities = rng.choice(PRIORITIES, len(stamps)) * 3
         for stamp, priority in zip(stamps, priorities, strict=True):
             self.twin.update(awaited.pop(stamp), priority)
-        return LatePriorities(np.array(stamps, int), priorities, np.array(list(awaited), int))
+            self.twin.highest = max(self.twin.highest, priority)  # even if its step is gone
+        return LatePriorities(np.array(stamps, int), priorities, awaited=None)
 
     @precondition(lambda self: self.playing)
     @rule(rng=randoms, lost=st.integers(0, 2))

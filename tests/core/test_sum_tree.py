@@ -9,7 +9,7 @@ from replay_client.data.spec import MAX_MASS, MIN_MASS
 from replay_server.core.sum_tree import SumTree
 
 # The largest has three levels.
-every_size = pytest.mark.parametrize("size", [8, 1000, 32_768, 32_776, 300_008])
+every_size = pytest.mark.parametrize("size", [16, 1008, 65_536, 65_552, 1_100_000])
 
 
 @every_size
@@ -34,7 +34,7 @@ def test_a_tree_finds_what_a_running_sum_finds(size, weighted):
         )
 
 
-@pytest.mark.parametrize("size", [1000, 40_000])
+@pytest.mark.parametrize("size", [1008, 80_000])
 def test_the_total_is_the_sum_of_the_leaves_after_wild_updates(size):
     rng = np.random.default_rng(0)
     drawable, masses = np.arange(size) < size // 2, np.full(size, 1e-3)
