@@ -42,6 +42,9 @@ def test_the_newest_items_outlive_wrapping_trimming_and_releasing_pages(width):
 
 def test_the_top_of_the_random_range_draws_a_live_item_with_its_own_probability():
     class Top:
+        def permutation(self, slots):
+            return slots
+
         def random(self, count):
             return np.full(count, np.nextafter(1, 0))
 
