@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from replay_client.data.arrays import Array
-from replay_client.data.chunks import Chunks, unpack
+from replay_client.data.chunks import Chunks
 from replay_client.data.schema import Schema
+from replay_client.data.unpacking import unpack
 
 # The key in a batch's data, and the number of the schema's field, unless the view computed it.
 Label = tuple[str, int | None]

@@ -19,11 +19,14 @@ class Unweighted(NamedTuple):
     data: Any
     keys: Array
     probabilities: Array
-    log_weights: Array  # for a beta of 1
+    log_weights: Array | None  # for a beta of 1, unless all are 0
 
     def weighted(self, beta: float | Anneal) -> Batch:
         exponent = beta._advance() if isinstance(beta, Anneal) else beta
-        weights = np.exp(self.log_weights * exponent).astype(np.float32)
+        if self.log_weights is None:
+            weights = np.ones(len(self.keys), np.float32)
+        else:
+            weights = np.exp(self.log_weights * exponent).astype(np.float32)
         return Batch(self.data, self.keys, self.probabilities, weights)
 
 
@@ -41,7 +44,8 @@ def assemble(
     has_next = isinstance(view, Transitions) or (isinstance(view, Episodes) and view.packed)
     keys = _picked(drawn.keys, order).reshape(batches, -1)
     probabilities = _picked(drawn.probabilities, order).reshape(batches, -1)
-    log_weights = np.log(np.minimum.reduce(probabilities, 1, keepdims=True) / probabilities)
+    ratios = np.minimum.reduce(probabilities, 1, keepdims=True) / probabilities
+    log_weights = [None] * batches if ratios.min() == 1 else np.log(ratios)
     data = nested(drawn, has_next, batches)
     return list(map(Unweighted, data, keys, probabilities, log_weights))
 

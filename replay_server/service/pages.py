@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from replay_client.data.chunks import unpack
+from replay_client.data.unpacking import unpack
 from replay_client.data.steps import PackedSteps
 from replay_client.limits import MAX_REQUEST_RUNS, MIB
 from replay_client.wire import replay_pb2 as pb

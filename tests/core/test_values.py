@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from replay_client import InvalidInputError
-from replay_client.data import chunks
+from replay_client.data import chunks, unpacking
 from replay_client.data.arrays import cast
 from replay_client.data.packer import packer
 from replay_client.data.schema import Field, flatten, infer
@@ -72,8 +72,10 @@ def test_unpacking_gives_any_rows_that_were_packed(row_bytes, lengths, noisy, en
     if noisy == 0:
         assert sum(map(len, packed.blobs)) < rows.size / 10
     wanted = [rng.integers(len(rows) + 1, size=(entries, *shape)) for shape in shapes]
+    if rng.random() < 0.5:  # stretches of consecutive rows, which are unpacked in place
+        wanted = [(each[..., None] + np.arange(20)) % (len(rows) + 1) for each in wanted]
     numbered = np.insert(rows, 0, 0, axis=0)
-    for got, numbers in zip(chunks.unpack(packed, row_bytes, wanted), wanted, strict=True):
+    for got, numbers in zip(unpacking.unpack(packed, row_bytes, wanted), wanted, strict=True):
         assert np.array_equal(got, numbered[numbers])
 
 
