@@ -68,7 +68,8 @@ class Cluster:
                 continue
             call = future.result()
             if call.exception() is None:
-                shard.heard()
+                if (shard.down_since or 0) < start:  # or it was lost after it answered
+                    shard.heard()
                 replies[shard.index] = call.result()
             elif error := shard.failed(call):
                 raise error

@@ -1,6 +1,7 @@
 """The connection to one shard, and whether it is up."""
 
 import logging
+import threading
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -88,6 +89,8 @@ class Shard:
         else:
             self._channel = grpc.secure_channel(target, channel_credentials(access.tls), options)
         self.methods = methods_of(self._channel)
+        self.open_streams: set[Any] = set()
+        self._losing = threading.Lock()  # its streams all break at once, and only one may warn
         self._closed = False
 
     def __str__(self) -> str:
@@ -125,10 +128,15 @@ class Shard:
 
     def lost(self, why: str) -> None:
         self.last_error = why
-        if self.down_since is None:
+        with self._losing:
+            if self.down_since is not None:
+                return
             self.down_since = time.monotonic()
-            if self.index >= 0 and not self._closed:
-                log.warning("%s is down; it is left out until it answers again (%s)", self, why)
+        if self.index >= 0 and not self._closed:
+            log.warning("%s is down; it is left out until it answers again (%s)", self, why)
+        # Nothing new is sent to it now, so only a stream that opens anew can show that it is back.
+        for stream in list(self.open_streams):
+            stream.cancel()
 
     def close(self) -> None:
         self._closed = True

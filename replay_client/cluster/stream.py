@@ -3,7 +3,7 @@
 import collections
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,15 +72,22 @@ class Stream:
             return not any(request.lasting for _, request in waiting)
 
     def wait(
-        self, done: Callable[[], bool], patience: Patience, why: Callable[[], str], unit: str
+        self,
+        done: Callable[[], bool],
+        patience: Patience,
+        why: Callable[[], str],
+        unit: str,
+        among: Sequence["Stream"] = (),
     ) -> None:
+        """If the shard stays silent, the error counts what is unconfirmed `among` these."""
         while True:
             answered = self._answered
             if done():
                 return
             if self.fault:
                 raise self.fault
-            patience.check_silent([self.shard], f": {self.unconfirmed:,} {unit} are unconfirmed")
+            unconfirmed = sum(stream.unconfirmed for stream in among or [self])
+            patience.check_silent([self.shard], f": {unconfirmed:,} {unit} are unconfirmed")
             patience.check(why)
             with self._changed:
                 if answered == self._answered:
@@ -98,18 +105,22 @@ class Stream:
         while not self._closed.is_set():
             outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
             outgoing.put(self._opening)
+            responses: Any = None
             try:
                 call = self.shard.methods[self._method]
                 responses = call(iter(outgoing.get, None), metadata=self.shard.metadata)
                 next(responses)
                 pause = 0.02
+                self.shard.open_streams.add(responses)
                 self._opened(outgoing)
                 for response in responses:
                     self._receive(response)
             except grpc.RpcError as error:
-                self.fault = self.shard.failed(error)
+                if not responses.cancelled():  # or the shard is known to be lost already
+                    self.fault = self.shard.failed(error)
             except (ValueError, StopIteration):
                 pass  # the channel was closed, or the shard is stopping
+            self.shard.open_streams.discard(responses)
             outgoing.put(None)
             self._broke()
             self._closed.wait(pause)

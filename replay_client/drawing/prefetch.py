@@ -1,6 +1,7 @@
 """Draws ahead of the learner, on background threads."""
 
 import collections
+import math
 import threading
 import weakref
 from typing import Self
@@ -83,6 +84,7 @@ class _Fetcher:
                 threading.Thread(target=self._run, name="replay prefetch", daemon=True).start()
             self._changed.wait(patience.tick)
             if not self._ready and self._error is None:
+                patience.check_silent(self._sampler.exchange.cluster.shards)
                 reason = self._patience.reason if self._patience else ""
                 patience.check(reason or "no answer yet from the server", answer_due=not reason)
 
@@ -97,8 +99,8 @@ class _Fetcher:
                 if self._over():
                     return
                 self._room -= self._round
-            # The learner's own wait logs the reason, if it gets that far.
-            patience = Patience(None, self._session.access.connect_timeout, self._over, quiet=True)
+            # Only the learner's own wait logs or gives up: an outage may end before it begins.
+            patience = Patience(None, math.inf, self._over, quiet=True)
             self._patience = patience
             batches, error = [], None
             try:

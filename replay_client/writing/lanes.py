@@ -1,5 +1,6 @@
 """Deals steps over the shards, and sends each shard's part as one request."""
 
+import functools
 import secrets
 import time
 from collections.abc import Callable
@@ -137,14 +138,14 @@ class Lanes:
     def blocking(self, by_ratio: bool) -> Stream | None:
         """A stream that new steps might go to, and that has no room for them."""
         needed = {shard.index for shard in self._targets()}
-        if self._spec.kind == "episodic" and len(needed) < len(self.streams):
-            needed.update(list(self._homes.values()))
         streams = [self.streams[index] for index in needed]
         if by_ratio and self._spec.samples_per_insert:
             # By bytes alone, an actor could play on with an old policy for a whole run.
             most = max(self._spec.tolerance / self._spec.samples_per_insert, _MIN_UNCONFIRMED)
             if sum(stream.unconfirmed for stream in streams) > most:
                 return max(streams, key=lambda stream: stream.unconfirmed)
+        if self._spec.kind == "episodic" and len(needed) < len(self.streams):
+            streams += [self.streams[index] for index in set(self._homes.values()) - needed]
         return next((stream for stream in streams if stream.full or stream.fault), None)
 
     def wait_for_room(self, patience: Patience, by_ratio: bool) -> None:
@@ -153,10 +154,10 @@ class Lanes:
 
     def wait_for_confirmation(self, patience: Patience) -> None:
         for stream, sent in [(stream, stream.sent) for stream in self.streams]:
-            self._wait(stream, lambda: stream.confirmed(sent), patience)  # noqa: B023
+            self._wait(stream, functools.partial(_settled, stream, sent), patience)
 
     def _wait(self, stream: Stream, done: Callable[[], bool], patience: Patience) -> None:
-        stream.wait(done, patience, lambda: self._explain(stream.shard), "steps")
+        stream.wait(done, patience, lambda: self._explain(stream.shard), "steps", self.streams)
 
     def _explain(self, shard: Shard) -> str:
         spec = self._spec
@@ -170,3 +171,8 @@ class Lanes:
         if spec.samples_per_insert and lead > spec.tolerance:
             return f"{reason}: {spec.why_inserts_wait(lead)}"
         return f"{reason}: {shard} is still working on them"
+
+
+def _settled(stream: Stream, sent: int) -> bool:
+    """A lost shard that is owed no steps, only word that its episodes have moved, can wait."""
+    return stream.confirmed(sent) or not (stream.shard.up or stream.unconfirmed)
