@@ -1,0 +1,82 @@
+"""Reads every stored step, and holds it against what the actors were told is safe."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from replay_client import Learner
+from replay_client.data.steps import TERMINATED
+from tests.faults.shards import pages
+from tests.faults.workload import (
+    ACTOR_SHIFT,
+    EPISODE_SHIFT,
+    WIDTHS,
+    episode_length,
+    episode_steps,
+    rows,
+    torn,
+)
+
+
+@dataclass
+class Audit:
+    confirmed: int = 0
+    stored: int = 0
+    dropped: int = 0  # by the episodic table, which says so: their episode had been cut short
+    lost: int = 0
+    doubled: int = 0
+    torn: int = 0  # or spliced into the wrong episode, or wrongly ended
+
+    @property
+    def passed(self):
+        return self.confirmed > 0 and not (self.lost or self.doubled or self.torn)
+
+
+def audit(addresses, receipts):
+    """`receipts` gives, for each actor's number, how many steps it had confirmed in each table."""
+    result = Audit()
+    with Learner(addresses) as learner:
+        dropped = {table: learner.info(table).dropped for table in WIDTHS}
+    for table in WIDTHS:
+        found = [np.zeros(0, np.int64)]
+        for _, page in pages(addresses, table):
+            ids, damaged = _read_items(page) if table == "items" else _read_steps(page, table)
+            found.append(ids)
+            result.torn += int(damaged.sum())
+        stored = np.concatenate(found)
+        result.stored += len(stored)
+        result.doubled += len(stored) - len(np.unique(stored))
+        promised = [_ids(actor, table, counts[table]) for actor, counts in receipts.items()]
+        confirmed = np.concatenate(promised)
+        missing = len(np.setdiff1d(confirmed, stored))
+        result.confirmed += len(confirmed)
+        result.dropped += dropped[table]
+        result.lost += max(missing - dropped[table], 0)
+    return result
+
+
+def _ids(actor, table, count):
+    if table == "items":
+        return (actor << ACTOR_SHIFT) + np.arange(count)
+    return np.array([step for step, _ in itertools.islice(episode_steps(actor), count)], np.int64)
+
+
+def _read_items(page):
+    [items] = page.columns()
+    return items[:, 0].copy(), torn(items, "items")
+
+
+def _read_steps(page, table):
+    (obs, actions, rewards), runs = page.columns(), page.steps.runs
+    run = np.repeat(np.arange(len(runs)), runs["length"])
+    position = np.arange(len(run))
+    ids = obs[position + run, 0]
+    episode, step = np.divmod(ids % (1 << ACTOR_SHIFT), 1 << EPISODE_SHIFT)
+    within = position - (np.cumsum(runs["length"]) - runs["length"])[run]
+    terminated = (within == runs["length"][run] - 1) & (runs["ending"][run] == TERMINATED)
+    damaged = torn(obs[position + run], table) | (actions != -ids) | (rewards != 1)
+    damaged |= (obs[position + run + 1] != rows(ids + 1, table)).any(axis=1)
+    damaged |= step != runs["start"][run] + within
+    damaged |= terminated != (step == episode_length(episode) - 1)
+    return ids, damaged
