@@ -167,3 +167,32 @@ def test_serve_restarts_a_dead_shard(tmp_path):
     flags = ["--shards", 2, "--port", free_ports(2)[0], "--data-dir", tmp_path]
     with serving("--table", "items:uniform:100", *flags) as server:
         survives_a_kill(server.address, min(shard_processes(server.process.pid)))
+
+
+def test_a_ratio_goes_on_after_a_shard_comes_back_empty():
+    table = Table("items", min_size=100, samples_per_insert=4, tolerance=64)
+    with (
+        Shards([table], 2) as shards,
+        Actor(shards.addresses) as actor,
+        Learner(shards.addresses) as learner,
+        ThreadPoolExecutor() as pool,
+    ):
+
+        def write():
+            for item in range(1000):
+                actor.insert("items", item)
+            actor.flush(PATIENCE)
+
+        writing = pool.submit(write)
+        for _ in range(20):
+            learner.sample("items", 40, timeout=PATIENCE)
+        shards.restart(0)
+
+        def drawn_until_written():
+            with contextlib.suppress(ReplayTimeoutError):
+                learner.sample("items", 40, timeout=0.1)
+            return writing.done()
+
+        eventually(drawn_until_written)
+        writing.result()
+        assert learner.info("items").sampled > 2000
