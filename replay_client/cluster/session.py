@@ -36,7 +36,9 @@ Link = TypeVar("Link", bound=TableLink)
 
 class Session(Generic[Link]):
     _connected: ClassVar["weakref.WeakSet[Session[Any]]"] = weakref.WeakSet()
-    _forked_from_grpc: ClassVar[bool] = False
+    # The process that first used gRPC. Its threads outlive every channel, and their locks are
+    # copied by a fork, so even closing all clients does not make a child safe.
+    _grpc_pid: ClassVar[int | None] = None
 
     def __init__(self, addresses: list[str], access: Access, owner: object) -> None:
         self._addresses, self.access, self._owner = addresses, access, weakref.ref(owner)
@@ -147,14 +149,14 @@ class Session(Generic[Link]):
     @classmethod
     def _after_fork(cls) -> None:
         for session in cls._connected:
-            cls._forked_from_grpc = True
             session._alert()
 
     @classmethod
     def _refuse_inherited_grpc(cls) -> None:
-        if cls._forked_from_grpc:
+        cls._grpc_pid = cls._grpc_pid or os.getpid()
+        if cls._grpc_pid != os.getpid():
             raise ReplayError(
-                "this process was forked while a client was connected, and gRPC can hang after "
+                "this process was forked after a client had connected, and gRPC can hang after "
                 "that. Start it with multiprocessing.get_context('spawn') (for a DataLoader, "
                 "multiprocessing_context='spawn'), or fork before any client's first call"
             )

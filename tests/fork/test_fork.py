@@ -39,14 +39,14 @@ actor.insert(table, 3)
     assert sorted(learner.sample(table, 4, replace=False).data) == [0, 1, 2, 3]
 
 
-def test_a_child_works_once_its_parent_has_closed_its_clients(server, table, learner):
+def test_a_child_gets_advice_even_if_its_parent_has_closed_its_clients(server, table, learner):
     code = """
 with Actor(address) as actor:
     actor.insert(table, 0)
 in_child(lambda: Actor(address).insert(table, 1))
 """
-    assert run(code, server, table) == ""
-    assert learner.info(table).size == 2
+    assert "spawn" in run(code, server, table)
+    assert learner.info(table).size == 1
 
 
 def test_a_child_of_a_connected_client_gets_advice_and_doubles_nothing(server, table, learner):
