@@ -30,6 +30,8 @@ class TableState:
         self.priorities = Priorities(spec)
         self.ledger = Ledger(spec.shards)
         self.sequences: collections.OrderedDict[int, int] = collections.OrderedDict()
+        # The latest gaps in writers' sequences: a writer, and the numbers before and after.
+        self.skipped: collections.deque[tuple[int, int, int]] = collections.deque(maxlen=1000)
         self.sampled = self.stale_updates = 0
         self.newest = (0.0, 0, 0)  # the newest step's time of arrival, writer and tally
 
@@ -64,7 +66,12 @@ class TableState:
         return TableShard(self.spec, schema, ring, self.keys, self.priorities, self._rng)
 
     def has_seen(self, writer: int, sequence: int) -> bool:
-        return 0 < sequence <= self.sequences.get(writer, 0)
+        """Raises for a request that was passed over: its refusal may never have arrived."""
+        if not 0 < sequence <= self.sequences.get(writer, 0):
+            return False
+        if any(who == writer and before < sequence < after for who, before, after in self.skipped):
+            raise InvalidInputError("the shard refused them, as for a full disk, before a restart")
+        return True
 
     def check_open_episodes(self, steps: Steps) -> None:
         assert self.table is not None
@@ -92,6 +99,8 @@ class TableState:
             table.cut([(writer, name) for name in insertion.cut])
         self._count_inserted(before, (time, writer, insertion.tally))
         if insertion.sequence:
+            if (last := self.sequences.get(writer, 0)) + 1 < insertion.sequence:
+                self.skipped.append((writer, last, insertion.sequence))
             self.sequences[writer] = insertion.sequence
             self.sequences.move_to_end(writer)
             if len(self.sequences) > MAX_WRITERS:

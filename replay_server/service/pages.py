@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from replay_client.data.unpacking import unpack
 from replay_client.data.steps import PackedSteps
+from replay_client.data.unpacking import unpack
 from replay_client.limits import MAX_REQUEST_RUNS, MIB
 from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.inserts import write_steps

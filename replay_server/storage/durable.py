@@ -38,6 +38,8 @@ class DurableDisk(Disk):
         self._owed: list[Entry] = []  # must reach the journal before anything else does
         self._counters: tuple[Any, ...] = ()
         self._journal_bytes = self._weight = restore.journal_bytes
+        # If the current journal is the only one: the table's `inserted` when it began.
+        self._journal_start: int | None = None
         self._due, self._idle = asyncio.Event(), asyncio.Event()
         self._idle.set()
         self._tasks: list[asyncio.Task[None]] = []
@@ -177,20 +179,36 @@ class DurableDisk(Disk):
                 self._try_to_append()  # the next may be due already
 
     async def _take_snapshot(self) -> None:
+        as_block = self._journal_start if self._journal_is_mostly_rows() else None
+        if as_block is not None:
+            self._journal.append(Kind.END, [])
         self._journal.rotate(schema_entries(self._state))
         self._due.clear()
         replaced_bytes, replaced_weight = self._journal_bytes, self._weight
-        await self._save()
+        await self._save(journal_as_block=as_block)
         self._journal_bytes -= replaced_bytes
         self._weight -= replaced_weight
         if self.trouble and not self._due.is_set():
             self.trouble = ""
             log.info("table %r is reaching the disk again", self._state.spec.name)
 
-    async def _save(self, damaged: Collection[Path] = ()) -> None:
+    def _journal_is_mostly_rows(self) -> bool:
+        """Then it is kept as a block, and its rows are not written a second time."""
+        state = self._state
+        # An episodic table's journal holds steps as they came, not as they entered the ring.
+        if self._journal_start is None or state.spec.kind == "episodic" or not state.size:
+            return False
+        rows_bytes = (state.inserted - self._journal_start) * state.bytes / state.size
+        return self._weight <= min(1.25 * rows_bytes, 0.75 * state.bytes + _SLACK)
+
+    async def _save(
+        self, damaged: Collection[Path] = (), journal_as_block: int | None = None
+    ) -> None:
         """The current journal must have just begun."""
-        generation = self._journal.generation
+        generation, self._journal_start = self._journal.generation, None
         writer = SnapshotWriter(self._directory, self._state, generation, self._blocks)
+        if journal_as_block is not None:
+            writer.keep_journal(journal_as_block)
         try:
             await self._journal.sync()
             if self._tasks:
@@ -202,7 +220,7 @@ class DurableDisk(Disk):
         except OSError:
             await asyncio.to_thread(writer.discard)
             raise
-        self._blocks = writer.snapshot.blocks
+        self._blocks, self._journal_start = writer.snapshot.blocks, writer.snapshot.inserted
         await asyncio.to_thread(self._delete_unused, generation)
 
     def _delete_unused(self, generation: int) -> None:

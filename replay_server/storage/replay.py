@@ -56,6 +56,9 @@ class Replay:
         self._counters(*snapshot.counters)
         state.keys.starts, state.newest = snapshot.key_starts, snapshot.newest
         state.ledger.merge(*snapshot.ledger)
+        # What journals that were kept as blocks said of writers, the snapshot says better.
+        for told in (state.sequences, state.skipped, state.priorities.awaited):
+            told.clear()
 
     def finish(self) -> None:
         state = self._state
@@ -141,6 +144,7 @@ class Replay:
     def _writers(self, parts: Parts) -> None:
         table = self._table
         self._state.sequences.update(layout.pairs_from_part(parts[0]))
+        self._state.skipped += map(tuple, np.frombuffer(parts[2], "<u8").reshape(-1, 3).tolist())
         if isinstance(table.store, EpisodeStore):
             # A block is written once, so it doesn't know that an episode was cut afterwards.
             still_open = () if table.unfinished else set(layout.pairs_from_part(parts[1]))

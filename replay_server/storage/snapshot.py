@@ -6,9 +6,12 @@ meanwhile is evicted by the journal too, and the journal sets again any mass tha
 """
 
 import asyncio
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
+
+import numpy as np
 
 from replay_client.data.steps import Steps
 from replay_client.limits import MIB
@@ -56,12 +59,21 @@ class SnapshotWriter:
         if table is None:
             return
         pairs = [state.sequences.items(), table.open_episodes]
-        yield Kind.WRITERS, [layout.pairs_to_part(each) for each in pairs]
+        yield Kind.WRITERS, [*map(layout.pairs_to_part, pairs), np.array(state.skipped, "<u8")]
         for writer, (stamps, positions) in state.priorities.awaited.items():
             yield Kind.AWAITED, [layout.NUMBER.pack(writer), stamps, positions]
         if table.unfinished and (pieces := table.unfinished.pieces()):
             packed = table.store.hand_out(Steps.concatenate(pieces))
             yield Kind.UNFINISHED, layout.rows_to_parts(0, packed)
+
+    def keep_journal(self, start: int) -> None:
+        """Makes the journal that has just ended the block of the rows from `start` on."""
+        generation = self.snapshot.generation
+        path = self._directory / layout.block_name(generation, start)
+        with contextlib.suppress(OSError):  # where there are no hard links, rows are written
+            path.hardlink_to(self._directory / layout.journal_name(generation - 1))
+            self._made.append(path)
+            self.snapshot.blocks[path.name] = self.snapshot.inserted
 
     async def write(self) -> None:
         """Leaves it beside the last one, for `commit`."""

@@ -2,7 +2,6 @@
 
 import itertools
 import pickle
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,10 +10,10 @@ import pytest
 
 from replay_client import Actor, InvalidInputError, Learner, ReplayError, Transitions
 from replay_server import Server, Table
+from tests.faults.shards import Shards
 from tests.support import (
     KINDS,
     PATIENCE,
-    PeerCluster,
     assert_identical,
     episode,
     free_port,
@@ -180,7 +179,7 @@ def test_a_closed_client_says_so(actor, learner, table):
         writer.step(0, 1, 0.0, True, False)
 
 
-def test_inserts_block_while_a_shard_is_stalled_and_none_is_lost(tmp_path):
+def test_inserts_block_while_a_shard_is_stalled_and_none_is_lost():
     item, most = np.random.default_rng(0).bytes(1_000_000), 1000
     enough = threading.Event()
 
@@ -192,20 +191,20 @@ def test_inserts_block_while_a_shard_is_stalled_and_none_is_lost(tmp_path):
         return most
 
     with (
-        PeerCluster({"replay": {"capacity": 4}}, tmp_path, shards=1) as cluster,
-        Actor(cluster.address) as actor,
+        Shards([Table("replay", capacity=4)], 1) as shards,
+        Actor(shards.addresses) as actor,
         ThreadPoolExecutor() as threads,
     ):
         actor.insert("replay", np.frombuffer(item, np.uint8))
         actor.flush()
-        cluster.processes[0].send_signal(signal.SIGSTOP)
+        shards.freeze(0)
         try:
             inserting = threads.submit(insert_until_told, actor)
             with pytest.raises(TimeoutError):
                 inserting.result(2)
         finally:
             enough.set()
-            cluster.processes[0].send_signal(signal.SIGCONT)
+            shards.heal()
         count = inserting.result(PATIENCE)
         actor.flush()
         assert 0 < count < most / 2
