@@ -64,6 +64,7 @@ class Journal:
     def close(self) -> None:
         for file in [*self._retired, self._file]:
             os.close(file)
+        self._retired, self._file = [], -1  # a late write must not reach the number's next owner
 
     def _open(self, generation: int, length: int) -> int:
         file = os.open(self._directory / journal_name(generation), os.O_WRONLY | os.O_CREAT, 0o666)
