@@ -20,6 +20,23 @@ class Batch:
     weights: Any
     """float32: `probabilities ** -beta`, over the batch's largest."""
 
+    def to_torch(self, device: Any = "cpu") -> "Batch":
+        """A new batch of tensors, with the same nesting and dtypes. Its keys stay in NumPy.
+
+        On the CPU they share this batch's memory. A copy to a GPU is pinned, and does not block.
+        """
+        from replay_client.integrations.torch import to_torch
+
+        data, *chances = to_torch((self.data, self.probabilities, self.weights), device)
+        return Batch(data, self.keys, *chances)
+
+    def pin_memory(self) -> "Batch":
+        """What a `DataLoader` with `pin_memory=True` calls."""
+        from replay_client.integrations.torch import pinned
+
+        data, *chances = pinned((self.data, self.probabilities, self.weights))
+        return Batch(data, self.keys, *chances)
+
 
 class Anneal:
     """A `beta` that moves from `start` to `end` in `steps` batches, and stays there."""
@@ -28,12 +45,12 @@ class Anneal:
         self._start = real_number("start", start, 0, 1)
         self._end = real_number("end", end, 0, 1)
         self._steps = whole_number("steps", steps, 1)
-        self._count = 0
+        self._count: Any = 0  # an int, or a tensor that a DataLoader's workers share
 
     @property
     def value(self) -> float:
         """The next batch's beta."""
-        return self._start + (self._end - self._start) * min(self._count / self._steps, 1)
+        return self._start + (self._end - self._start) * min(int(self._count) / self._steps, 1)
 
     def _advance(self) -> float:
         value = self.value

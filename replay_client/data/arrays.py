@@ -1,6 +1,7 @@
 """Users' values as NumPy arrays, cast only where nothing is lost."""
 
 import functools
+import sys
 import warnings
 from typing import Any
 
@@ -41,8 +42,9 @@ def name_of(dtype: np.dtype[Any]) -> str:
 def as_array(value: Any, where: str) -> Array:
     """Any array of numbers or bools, from NumPy, torch or JAX, or a scalar or list of them."""
     if type(value) is not np.ndarray:
-        if hasattr(value, "detach"):
-            value = _from_torch(value)
+        # Whoever has a tensor has imported torch.
+        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+            value = _from_torch(value, where)
         if isinstance(value, np.ma.MaskedArray):
             raise InvalidInputError(f"{where}: a masked array would lose its mask; use .filled()")
         try:
@@ -58,13 +60,15 @@ def as_array(value: Any, where: str) -> Array:
     return array
 
 
-def _from_torch(tensor: Any) -> Any:
-    tensor = tensor.detach().cpu()
-    if str(tensor.dtype) != "torch.bfloat16":
-        return tensor
+def _from_torch(tensor: Any, where: str) -> Any:
     import torch
 
-    return tensor.view(torch.int16).numpy().view(dtype_named("bfloat16"))
+    try:
+        if tensor.dtype == torch.bfloat16:  # which torch hands to NumPy only as integers
+            return tensor.view(torch.int16).numpy(force=True).view(dtype_named("bfloat16"))
+        return tensor.numpy(force=True)
+    except (TypeError, RuntimeError) as error:
+        raise InvalidInputError(f"{where}: this tensor can't be stored ({error})") from None
 
 
 def cast(array: Array, dtype: np.dtype[Any], where: str) -> Array:

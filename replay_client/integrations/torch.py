@@ -1,0 +1,103 @@
+"""Batches and weights as PyTorch tensors, and a table as a dataset."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from replay_client import Anneal, Batch, InvalidInputError, Learner, limits
+from replay_client.data.arrays import name_of
+from replay_client.integrations._extras import needs_extra
+from replay_client.views import View
+
+with needs_extra("torch"):
+    import torch
+    from torch.utils.data import IterableDataset, get_worker_info
+
+__all__ = ["ReplayDataset", "to_torch"]
+
+
+def to_torch(nest: Any, device: "torch.device | str | int" = "cpu") -> Any:
+    """Nested arrays, such as `Actor.weights` gives, as tensors with the same nesting and dtypes.
+
+    On the CPU they share the arrays' memory. A copy to a GPU is pinned, and does not block.
+    """
+    try:
+        target = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise InvalidInputError(f"device: can't use {device!r} ({error})") from None
+    return _map_leaves(functools.partial(_tensor_on, target), nest)
+
+
+def _tensor_on(device: torch.device, leaf: Any) -> torch.Tensor:
+    if isinstance(leaf, np.ndarray) and name_of(leaf.dtype) == "bfloat16":
+        tensor = torch.from_numpy(leaf.view(np.int16)).view(torch.bfloat16)
+    else:
+        tensor = leaf if isinstance(leaf, torch.Tensor) else torch.from_numpy(np.asarray(leaf))
+    if device.type == "cuda" and tensor.is_cpu:
+        # Pinning copies, so the array may be overwritten while the transfer is under way.
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def pinned(nest: Any) -> Any:
+    return _map_leaves(lambda leaf: leaf.pin_memory(), to_torch(nest))
+
+
+def _map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    if isinstance(nest, Mapping):
+        return {key: _map_leaves(function, part) for key, part in nest.items()}
+    if isinstance(nest, tuple | list):
+        make = getattr(nest, "_make", type(nest))  # a named tuple's constructor takes no list
+        return make([_map_leaves(function, part) for part in nest])
+    return function(nest)
+
+
+class ReplayDataset(IterableDataset[Batch]):
+    """`learner.batches(...)` as CPU tensors, for a `DataLoader` with `batch_size=None`.
+
+    Making one does not connect, so workers can still be forked. Each makes its own connection.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        table: str,
+        batch_size: int,
+        *,
+        prefetch: int = 4,
+        view: View | None = None,
+        beta: float | Anneal = 0.4,
+        replace: bool = True,
+        timeout: float | None = None,
+    ) -> None:
+        if not isinstance(learner, Learner):
+            raise InvalidInputError(f"learner: expected a Learner, got {type(learner).__name__}")
+        if isinstance(beta, Anneal):
+            # Or each worker would count only its own batches, and every pass would start again.
+            # It needs no lock: a rare lost count only holds beta back by one batch.
+            beta._count = torch.as_tensor(beta._count, device="cpu").share_memory_()
+        else:
+            beta = limits.real_number("beta", beta, 0, 1)
+        self._learner = learner
+        self._batches = functools.partial(
+            Learner.batches,
+            table=table,
+            batch_size=limits.whole_number("batch_size", batch_size, 1),
+            prefetch=limits.whole_number("prefetch", prefetch, 1),
+            view=view,
+            beta=beta,
+            replace=replace,
+            timeout=timeout,
+        )
+
+    def __iter__(self) -> Iterator[Batch]:
+        learner = self._learner
+        if get_worker_info() is not None:
+            # With one seed, all workers would pick the same shards. Nor could any seed make
+            # their batches repeat, since they race each other to the shards.
+            learner = copy.copy(learner)
+            learner._seed = None
+        return map(Batch.to_torch, self._batches(learner))
