@@ -91,6 +91,7 @@ class ShardConfig(BaseModel):
     peers: list[str]
     host: str
     port: int
+    metrics_port: int | None = None
     tables: list[Table]
     memory: int  # this process's share of the machine's, in bytes
     data_dir: Path | None

@@ -23,7 +23,8 @@ class Server:
     """Starts the shards as child processes, and returns once they serve.
 
     They take consecutive ports, are restarted if they die, and end with this process. With
-    `peers` and `shard_index`, it runs one shard of a cluster that spans hosts.
+    `peers` and `shard_index`, it runs one shard of a cluster that spans hosts. With
+    `metrics_port`, they serve Prometheus metrics over HTTP, on consecutive ports from there.
     """
 
     def __init__(
@@ -42,9 +43,12 @@ class Server:
         fsync: Fsync = "second",
         salvage: bool = False,
         tls: TLS | None = None,
+        metrics_port: int | None = None,
     ) -> None:
         shards = limits.whole_number("shards", shards, 1, limits.MAX_SHARDS)
         port = limits.whole_number("port", port, 0, 65536 - shards)
+        if metrics_port is not None:
+            metrics_port = limits.whole_number("metrics_port", metrics_port, 1, 65536 - shards)
         host = str(host).strip("[]")
         cluster = _checked_peers(peers, shard_index, shards)
         tables = _checked_tables(tables, len(cluster) or shards)
@@ -57,7 +61,8 @@ class Server:
         directory = None if data_dir is None else Path(data_dir).expanduser().absolute()
 
         def launch(name: str, ports: dict[int, int], sharing: int) -> None:
-            for each in ports.values():
+            metrics_ports = _metrics_ports(metrics_port, ports)
+            for each in (*ports.values(), *metrics_ports.values()):
                 machine.check_port(host, each)
             self._launcher = Launcher()
             self._launcher.start(
@@ -68,6 +73,7 @@ class Server:
                         peers=self.addresses,
                         host=host,
                         port=ports[index],
+                        metrics_port=metrics_ports.get(index),
                         tables=tables,
                         memory=machine.memory_limit() // sharing,
                         data_dir=directory,
@@ -119,6 +125,17 @@ class Server:
 
     def __repr__(self) -> str:
         return f"Server({','.join(self.addresses)!r})"
+
+
+def _metrics_ports(first: int | None, ports: dict[int, int]) -> dict[int, int]:
+    """By the shard's index, like `ports`."""
+    chosen = {} if first is None else {index: first + n for n, index in enumerate(ports)}
+    if shared := set(chosen.values()) & set(ports.values()):
+        raise InvalidInputError(
+            f"port {min(shared)} is taken by a shard, but metrics_port {first} needs it too, "
+            f"since each shard takes the next port of both kinds: choose another metrics_port"
+        )
+    return chosen
 
 
 def _checked_peers(peers: str | Sequence[str] | None, index: int | None, shards: int) -> list[str]:

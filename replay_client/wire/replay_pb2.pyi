@@ -517,6 +517,71 @@ class InfoResponse(_message.Message):
     lead: float
     def __init__(self, size: _Optional[int] = ..., capacity: _Optional[int] = ..., bytes: _Optional[int] = ..., episodes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., evicted: _Optional[int] = ..., stale_updates: _Optional[int] = ..., dropped: _Optional[int] = ..., waiting: _Optional[_Iterable[str]] = ..., lead: _Optional[float] = ...) -> None: ...
 
+class Histogram(_message.Message):
+    __slots__ = ("bounds", "counts", "sum")
+    BOUNDS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    SUM_FIELD_NUMBER: _ClassVar[int]
+    bounds: _containers.RepeatedScalarFieldContainer[float]
+    counts: _containers.RepeatedScalarFieldContainer[float]
+    sum: float
+    def __init__(self, bounds: _Optional[_Iterable[float]] = ..., counts: _Optional[_Iterable[float]] = ..., sum: _Optional[float] = ...) -> None: ...
+
+class Waiters(_message.Message):
+    __slots__ = ("count", "seconds")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    seconds: float
+    def __init__(self, count: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class TableStats(_message.Message):
+    __slots__ = ("name", "info", "max_bytes", "raw_bytes", "updates", "actors", "learners", "latencies", "ages", "priorities")
+    class LatenciesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Histogram
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Histogram, _Mapping]] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RAW_BYTES_FIELD_NUMBER: _ClassVar[int]
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    ACTORS_FIELD_NUMBER: _ClassVar[int]
+    LEARNERS_FIELD_NUMBER: _ClassVar[int]
+    LATENCIES_FIELD_NUMBER: _ClassVar[int]
+    AGES_FIELD_NUMBER: _ClassVar[int]
+    PRIORITIES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    info: InfoResponse
+    max_bytes: int
+    raw_bytes: int
+    updates: int
+    actors: Waiters
+    learners: Waiters
+    latencies: _containers.MessageMap[str, Histogram]
+    ages: Histogram
+    priorities: Histogram
+    def __init__(self, name: _Optional[str] = ..., info: _Optional[_Union[InfoResponse, _Mapping]] = ..., max_bytes: _Optional[int] = ..., raw_bytes: _Optional[int] = ..., updates: _Optional[int] = ..., actors: _Optional[_Union[Waiters, _Mapping]] = ..., learners: _Optional[_Union[Waiters, _Mapping]] = ..., latencies: _Optional[_Mapping[str, Histogram]] = ..., ages: _Optional[_Union[Histogram, _Mapping]] = ..., priorities: _Optional[_Union[Histogram, _Mapping]] = ...) -> None: ...
+
+class StatsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StatsResponse(_message.Message):
+    __slots__ = ("started", "uptime", "cpu_seconds", "tables")
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    UPTIME_FIELD_NUMBER: _ClassVar[int]
+    CPU_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    started: float
+    uptime: float
+    cpu_seconds: float
+    tables: _containers.RepeatedCompositeFieldContainer[TableStats]
+    def __init__(self, started: _Optional[float] = ..., uptime: _Optional[float] = ..., cpu_seconds: _Optional[float] = ..., tables: _Optional[_Iterable[_Union[TableStats, _Mapping]]] = ...) -> None: ...
+
 class News(_message.Message):
     __slots__ = ("cluster", "tables")
     class Table(_message.Message):

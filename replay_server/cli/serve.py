@@ -29,6 +29,10 @@ def serve(
     port: Annotated[
         int | None, option("port", "PORT", "The first shard's port (7531); the others follow it.")
     ] = None,
+    metrics_port: Annotated[
+        int | None,
+        option("metrics-port", "PORT", "The first shard's port for Prometheus; the others follow."),
+    ] = None,
     peers: Annotated[
         str | None, option("peers", "A,B,C", "HOST:PORT of each shard, for a cluster of hosts.")
     ] = None,
@@ -65,6 +69,7 @@ def serve(
         "shards": shards,
         "host": host,
         "port": port,
+        "metrics_port": metrics_port,
         "peers": None if peers is None else [peer.strip() for peer in peers.split(",")],
         "shard_index": shard_index,
         "seed": seed,

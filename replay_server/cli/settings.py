@@ -33,6 +33,7 @@ class Settings(BaseModel):
     shards: int = 1
     host: str = "127.0.0.1"
     port: int | None = None
+    metrics_port: int | None = None
     peers: list[str] | None = None
     shard_index: int | None = None
     seed: int | None = None
@@ -58,6 +59,7 @@ def server_arguments(config: Path | None, overrides: Mapping[str, Any]) -> dict[
         "shards": settings.shards,
         "host": settings.host,
         "port": default_port if settings.port is None else settings.port,
+        "metrics_port": settings.metrics_port,
         "peers": settings.peers,
         "shard_index": settings.shard_index,
         "seed": settings.seed,

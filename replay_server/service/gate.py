@@ -5,6 +5,9 @@ import collections
 import secrets
 
 from replay_server.core.state import TableState
+from replay_server.service.meters import Waiters
+
+_ASKS_AGAIN_WITHIN = 0.1  # seconds, for a learner that was woken and still can't draw
 
 
 class Gate:
@@ -13,7 +16,8 @@ class Gate:
         self.version = secrets.randbits(48)  # so that a restart is a change too
         self._draws: dict[asyncio.Future[None], str] = {}  # and why each waits
         self._starving: set[asyncio.Future[None]] = set()
-        self._inserts = 0
+        self.actors, self.learners = Waiters(), Waiters()
+        self._sampled_at_last_wait = 0
         self._queue = asyncio.Lock()  # only its first insert watches the ratio
         self._loosened = asyncio.Event()
 
@@ -25,20 +29,22 @@ class Gate:
 
     async def admit_insert(self) -> None:
         """The caller must insert before it awaits anything else."""
-        if not self._inserts and not self.holds_inserts:
+        if not self.actors.count and not self.holds_inserts:
             return
-        self._inserts += 1
-        try:
+        with self.actors.waiting():
             async with self._queue:
                 while self.holds_inserts:
                     self._loosened.clear()
                     await self._loosened.wait()
-        finally:
-            self._inserts -= 1
 
     async def wait_for_change(self, version: int, lacks_data: bool, reason: str) -> None:
-        if version != self.version:
-            return
+        in_vain = self._sampled_at_last_wait == self._state.sampled
+        self._sampled_at_last_wait = self._state.sampled
+        with self.learners.waiting(bridge=_ASKS_AGAIN_WITHIN * in_vain):
+            if version == self.version:
+                await self._next_change(lacks_data, reason)
+
+    async def _next_change(self, lacks_data: bool, reason: str) -> None:
         change = asyncio.get_running_loop().create_future()
         self._draws[change] = reason
         if lacks_data:
@@ -65,9 +71,9 @@ class Gate:
     def waiting(self) -> list[str]:
         reasons = collections.Counter(self._draws.values()).most_common(8)
         lines = [f"{_some(count, 'learner')}: {reason}" for reason, count in reasons]
-        if self._inserts and self.holds_inserts:
+        if self.actors.count and self.holds_inserts:
             why = self._state.spec.why_inserts_wait(self._state.lead)
-            lines.append(f"{_some(self._inserts, 'actor')}: {why}")
+            lines.append(f"{_some(self.actors.count, 'actor')}: {why}")
         return lines
 
 

@@ -3,6 +3,7 @@
 import collections
 import logging
 import secrets
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -19,6 +20,7 @@ from replay_server.service.hosted import HostedTable
 from replay_server.service.pages import read_page
 from replay_server.service.peers import Peers
 from replay_server.service.routing import MAX_REASON, Context
+from replay_server.service.stats import Stats
 from replay_server.service.weights import Weights
 from replay_server.storage.disk import DiskError
 
@@ -32,6 +34,7 @@ class Handlers:
         self, config: ShardConfig, tables: dict[str, HostedTable], peers: Peers, weights: Weights
     ) -> None:
         self._config, self._tables, self._peers, self._weights = config, tables, peers, weights
+        self.measured = Stats(tables.values())
         self._place = pb.Place(index=config.index, shards=len(config.peers))
         # If a refusal's reply is lost, the request that is sent again must not pass for stored.
         self._refusals: collections.OrderedDict[tuple[int, int], pb.Refusal]
@@ -98,7 +101,7 @@ class Handlers:
         table = None
         async for raw in _requests(context):
             request, response = pb.SampleRequest.FromString(raw), pb.SampleResponse()
-            table = table or self._open(request)
+            table, start = table or self._open(request), time.perf_counter()
             try:
                 if request.HasField("updates"):
                     table.update(request.updates)
@@ -106,6 +109,9 @@ class Handlers:
                     response.warning = table.disk.trouble
                 if request.HasField("draw"):
                     await table.draw(request.draw, response)
+                    table.latencies["sample"].add(time.perf_counter() - start)
+                elif request.HasField("updates"):
+                    table.latencies["update"].add(time.perf_counter() - start)
             except Exception as error:
                 response = pb.SampleResponse(refusal=_refusal(error))
             await context.write(response)
@@ -113,9 +119,10 @@ class Handlers:
     async def update_priorities(
         self, request: pb.UpdatePrioritiesRequest, _: Context
     ) -> pb.UpdatePrioritiesResponse:
-        table = self._table(request.table)
+        table, start = self._table(request.table), time.perf_counter()
         stale = table.update(request.updates)
         await table.disk.confirm()
+        table.latencies["update"].add(time.perf_counter() - start)
         return pb.UpdatePrioritiesResponse(stale=stale)
 
     async def wait(self, request: pb.WaitRequest, _: Context) -> pb.WaitResponse:
@@ -128,6 +135,9 @@ class Handlers:
 
     async def info(self, request: pb.InfoRequest, _: Context) -> pb.InfoResponse:
         return self._table(request.table).info()
+
+    async def stats(self, request: pb.StatsRequest, _: Context) -> pb.StatsResponse:
+        return await self.measured.read()
 
     async def read(self, request: pb.ReadRequest, _: Context) -> pb.ReadResponse:
         return read_page(self._table(request.table).state, request)

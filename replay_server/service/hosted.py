@@ -16,13 +16,16 @@ from replay_client.wire.schemas import write_schema
 from replay_server.core.indexes import Window
 from replay_server.core.state import TableState
 from replay_server.core.table import TableShard
+from replay_server.service.ages import Ages
 from replay_server.service.budget import Budget
 from replay_server.service.gate import Gate
+from replay_server.service.meters import Histogram, round_numbers
 from replay_server.storage.disk import Disk
 
 # Seconds that a writer may be without a stream before its open episodes are closed as truncated.
 _GRACE = 3.0
 _GRACE_AFTER_RESTART = 10.0
+_LATENCY_BOUNDS = round_numbers(-4, 1)  # seconds
 
 
 class HostedTable:
@@ -31,7 +34,11 @@ class HostedTable:
     ) -> None:
         self.state, self.spec, self.disk = state, state.spec, disk
         self.gate = Gate(state)
-        self.turns = 0
+        self.turns = self.updates = 0
+        self.ages = Ages(state)
+        self.latencies = {
+            kind: Histogram(_LATENCY_BOUNDS) for kind in ("insert", "sample", "update")
+        }
         self._budget, self._stir_peers = budget, stir_peers
         self._schema_bytes = b""
         self._streams: collections.Counter[int] = collections.Counter()  # by writer
@@ -80,16 +87,19 @@ class HostedTable:
         """Raises if nothing was stored. Returns a refusal if only some episodes were not."""
         state, table = self.state, self.state.table
         assert table is not None
-        refusal = None
+        refusal, start = None, time.perf_counter()
         if not state.has_seen(writer, request.sequence):
             insertion = read_insertion(request, table.schema, self.spec, writer)
             await self.disk.keep_up()
             if insertion.packed is not None:
+                held_from = time.perf_counter()
                 await self.gate.admit_insert()
+                start += time.perf_counter() - held_from
             # The writer may have sent it again meanwhile, on a new stream.
             if not state.has_seen(writer, request.sequence):
                 refusal = self._apply(table, insertion, raw)
         await self.disk.confirm()
+        self.latencies["insert"].add(time.perf_counter() - start)
         return refusal
 
     def _apply(self, table: TableShard, insertion: Insertion, raw: bytes) -> pb.Refusal | None:
@@ -118,6 +128,7 @@ class HostedTable:
         """The arguments are from before the change."""
         # Growth of open episodes evicts nothing, in case they turn out too large.
         if self.state.inserted > inserted:
+            self.ages.arrived(inserted, self.state.newest[0])
             self._budget.enforce(self.state)
         self.disk.record_counters()
         self.gate.grew()
@@ -134,6 +145,7 @@ class HostedTable:
             if state.table.masses is not None:
                 self.disk.record_updates(keys, priorities)
             stale = state.table.update(keys, priorities)
+        self.updates += len(keys)
         state.stale_updates += stale
         self.disk.record_counters()
         if state.priorities.highest > highest:
@@ -166,6 +178,7 @@ class HostedTable:
                 sent = sum(sum(map(len, each.blobs)) for each in drawn.chunks.values())
                 limits.within("bytes of chunks in one batch", sent, limits.MAX_BATCH_BYTES)
                 write_drawn(response.drawn, drawn, self._schema(table))
+                self.ages.drew(drawn.keys, time.time())
                 self._drew(steps)
         status = response.status
         status.mass, status.size, status.full = mass, state.size, state.evicted > 0

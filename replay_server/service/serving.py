@@ -66,6 +66,12 @@ async def serving(config: ShardConfig) -> AsyncIterator[None]:
         await stack.enter_async_context(peers.gossiping(tables))
 
         handlers = Handlers(config, tables, peers, Weights(weights_file(config)))
+        if config.metrics_port is not None:
+            # Only now, since its HTTP server would slow the start of every shard.
+            from replay_server.service.metrics import serving_metrics
+
+            metrics = serving_metrics(config, config.metrics_port, handlers.measured)
+            await stack.enter_async_context(metrics)
         server = grpc.aio.server(
             handlers=[route(handlers, admission), *standard_services()],
             interceptors=[TokenCheck(config.token)] if config.token else [],
