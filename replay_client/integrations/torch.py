@@ -78,7 +78,8 @@ class ReplayDataset(IterableDataset[Batch]):
         if isinstance(beta, Anneal):
             # Or each worker would count only its own batches, and every pass would start again.
             # It needs no lock: a rare lost count only holds beta back by one batch.
-            beta._count = torch.as_tensor(beta._count, device="cpu").share_memory_()
+            beta._count = torch.as_tensor(beta._count, device="cpu")
+            beta._count.share_memory_()
         else:
             beta = limits.real_number("beta", beta, 0, 1)
         self._learner = learner
