@@ -156,17 +156,20 @@ class TableSpec:
         return f"samples_per_insert={self.samples_per_insert:g} (tolerance {self.tolerance:,g})"
 
 
-def draw_bytes(view: View | None, schema: Schema) -> int:
-    """About how large one draw is once unpacked; for whole episodes, one of their steps."""
-    obs_bytes = sum(field.row_bytes for field in schema.fields[: schema.obs_fields])
-    rest = schema.row_bytes - obs_bytes
+def draw_bytes(view: View | None, schema: Schema, packed_by: TableSpec | None = None) -> int:
+    """About how large one draw is; for whole episodes, one of their steps.
+
+    With `packed_by`, a field in that table's chunks counts only as the references to them.
+    """
+    sizes = [8 if packed_by and packed_by.chunked(f) else f.row_bytes for f in schema.fields]
+    obs_bytes, rest = sum(sizes[: schema.obs_fields]), sum(sizes[schema.obs_fields :])
     match view:
         case Transitions():
             return 2 * view.frame_stack * obs_bytes + rest
         case Sequences():
             steps = view.past + view.length
             return (steps + 1) * view.frame_stack * obs_bytes + steps * rest
-    return schema.row_bytes
+    return obs_bytes + rest
 
 
 def table_named(name: object, tables: Mapping[str, T]) -> T:

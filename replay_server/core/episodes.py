@@ -12,6 +12,7 @@ from replay_server.core.store import Store
 
 Name = tuple[int, int]  # a writer, and its name for an episode
 LINK_BYTES = 20  # the four columns below
+WALK_CELLS = 1 << 18  # the most in one walk, where paths may differ much in length
 
 
 def names_of(runs: Array) -> list[Name]:
@@ -73,6 +74,18 @@ class EpisodeStore(Store):
             if step % 16 == 15 and not path[step + 1].any():
                 break
         return path
+
+    def reach(self, links: Array, slots: Array, steps: int) -> Array:
+        """The held slots among those that `walk` would give, in room that grows with them alone."""
+        found = []
+        while len(slots):
+            stride = min(steps, max(WALK_CELLS // len(slots), 1))
+            path = self.walk(links, slots, stride)
+            steps -= stride
+            kept = path[:-1] if steps else path
+            found.append(kept[kept > 0])
+            slots = path[-1, path[-1] > 0] if steps else slots[:0]
+        return np.concatenate([slots, *found])
 
     def append(self, steps: Steps, order: Array | None) -> Array:
         assert steps.runs is not None

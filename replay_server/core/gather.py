@@ -3,14 +3,17 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from replay_client.data.arrays import Array
+from replay_client.data.arrays import Array, ranges
 from replay_client.data.drawn import Label
 from replay_client.data.steps import TERMINATED, TRUNCATED
 from replay_client.views import Sequences, Transitions, View
-from replay_server.core.episodes import EpisodeStore
+from replay_server.core.episodes import WALK_CELLS, EpisodeStore
 from replay_server.core.store import Store
 
 Outputs = dict[Label, Array]
+
+_SCANNED_PER_LINK = 200  # following one link costs a NumPy call, or as much as scanning so many
+_ALWAYS_WALKED = 4096
 
 
 def gather(store: Store, view: View | None, slots: Array) -> Outputs:
@@ -96,8 +99,11 @@ def _whole_episodes(store: EpisodeStore, starts: Array, lengths: Array) -> Array
     newest = store.entries["newest"][store.episode[starts]]
     scattered = np.flatnonzero(steps[ends - 1] != newest)
     slots, places, left = starts[scattered], firsts[scattered], lengths[scattered]
+    if len(slots) and left.max() > max(ring.slots // _SCANNED_PER_LINK, _ALWAYS_WALKED):
+        steps[ranges(places, left)] = _scanned_episodes(store, store.episode[slots], left)
+        slots = slots[:0]
     while len(slots):
-        stride = min(int(left.max()), max(_WALK_CELLS // len(slots), 1))
+        stride = min(int(left.max()), max(WALK_CELLS // len(slots), 1))
         path = store.walk(store.after, slots, stride)
         offsets = np.arange(stride)[:, None]
         steps[(places + offsets)[offsets < left]] = path[:-1][offsets < left]
@@ -107,7 +113,12 @@ def _whole_episodes(store: EpisodeStore, starts: Array, lengths: Array) -> Array
     return result
 
 
-_WALK_CELLS = 1 << 18
+def _scanned_episodes(store: EpisodeStore, numbers: Array, lengths: Array) -> Array:
+    """The same by one pass over the ring, which is quicker than a very long walk."""
+    slots = np.flatnonzero(np.isin(store.episode, numbers))
+    slots = slots[np.lexsort((store.step[slots], store.episode[slots]))]
+    in_order: Array = slots[ranges(store.episode[slots].searchsorted(numbers), lengths)]
+    return in_order
 
 
 def _line(store: EpisodeStore, ahead: Array, back: int) -> Array:

@@ -119,9 +119,9 @@ class Index:
         window = self._window
         near = []
         if window.back and len(starts):
-            near.append(store.walk(store.after, starts, window.back - 1).reshape(-1))
+            near.append(store.reach(store.after, starts, window.back - 1))
         if window.ahead > 1 and len(ends):
-            near.append(store.walk(store.before, ends, window.ahead - 2).reshape(-1))
+            near.append(store.reach(store.before, ends, window.ahead - 2))
         if window.whole:
             near.append(store.entries["oldest"][store.episode[ends]])
         if near:

@@ -1,6 +1,6 @@
 """One shard's part of a table: a store, its priorities and its indexes, kept in step."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from replay_client import limits
 from replay_client.data.arrays import Array
 from replay_client.data.drawn import Drawn
 from replay_client.data.schema import Schema
-from replay_client.data.spec import TableSpec, draw_bytes
+from replay_client.data.spec import TableSpec
 from replay_client.data.steps import LatePriorities, Steps
 from replay_client.errors import InvalidInputError
 from replay_client.views import Episodes, Sequences, Transitions, View
@@ -181,9 +181,17 @@ class TableShard:
         return stale
 
     def draw(
-        self, index: Index, view: View | None, count: int, distinct: bool
+        self,
+        index: Index,
+        view: View | None,
+        count: int,
+        distinct: bool,
+        check_size: Callable[[int], None] = lambda steps: None,
     ) -> tuple[Drawn, int]:
-        """`count` draws, which the index must be able to give, and how many steps they count as."""
+        """`count` draws, which the index must be able to give, and how many steps they count as.
+
+        Only now is it known how long whole episodes are, so `check_size` may refuse them.
+        """
         total = index.tree.total
         if distinct:  # every leaf weighs 1, so a rank is a target
             targets = self._rng.choice(int(total), count, replace=False) + 0.5
@@ -198,17 +206,13 @@ class TableShard:
         if isinstance(view, Episodes) and isinstance(self.store, EpisodeStore):
             steps = int(self.store.entries["length"][self.store.episode[slots]].sum())
             limits.within("steps in one batch", steps, limits.MAX_BATCH_STEPS)
-            self.check_size(view, steps)
+            check_size(steps)
         chances = np.full(count, 1 / total) if index.masses is None else index.masses[slots] / total
         return self._drawn(view, slots, chances), steps
 
     def newest(self) -> Drawn:
         slots = self.ring.slot_of(np.array([self.ring.head - 1]))
         return self._drawn(Transitions() if self.schema.episodic else None, slots, np.ones(1))
-
-    def check_size(self, view: View | None, count: int) -> None:
-        size = count * draw_bytes(view, self.schema)
-        limits.within("bytes in one batch", size, limits.MAX_BATCH_BYTES)
 
     def _drawn(self, view: View | None, slots: Array, probabilities: Array) -> Drawn:
         outputs, chunks = gather(self.store, view, slots), {}

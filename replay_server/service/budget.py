@@ -1,8 +1,8 @@
-"""Keeps a shard's tables inside their memory."""
+"""Keeps a shard's tables inside their memory, and its batches inside what is left."""
 
 import logging
 
-from replay_client.limits import MIB
+from replay_client.limits import MIB, within
 from replay_server.config import ShardConfig, Table
 from replay_server.core.state import TableState
 
@@ -10,6 +10,8 @@ log = logging.getLogger("replay_server")
 
 _TABLES_SHARE = 0.6  # of the memory; the rest is for requests, batches and other processes
 _PROCESS_BYTES = 100 * MIB
+_BATCH_COPIES = 4  # on its way from the ring to the socket
+SMALL_BATCH_BYTES = 16 * MIB  # always served
 
 
 class Budget:
@@ -22,11 +24,23 @@ class Budget:
         self._shared = max(safe - sum(self._own.values()), safe // 10)
         self._sharing: dict[TableState, int] = {}  # and the bytes of each
         self._told: set[str] = set()
+        self._memory = config.memory
+        self._states: set[TableState] = set()
+
+    @property
+    def spare(self) -> int:
+        return max(self._memory - _PROCESS_BYTES - sum(state.bytes for state in self._states), 0)
+
+    def check_batch(self, size: int) -> None:
+        if size > SMALL_BATCH_BYTES:
+            most = max(self.spare // _BATCH_COPIES, SMALL_BATCH_BYTES)
+            within("bytes in one batch, given this shard's spare memory", size, most)
 
     def max_bytes(self, table: Table) -> int:
         return self._own.get(table.name, self._shared)
 
     def note(self, state: TableState) -> None:
+        self._states.add(state)
         if state.spec.name not in self._own:
             self._sharing[state] = state.bytes
 

@@ -3,12 +3,15 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator
 
 from replay_client import InvalidInputError, limits
 from replay_client.data.schema import Schema
+from replay_client.data.spec import draw_bytes
 from replay_client.data.steps import Insertion
+from replay_client.views import View
 from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.draws import read_view, write_drawn
 from replay_client.wire.inserts import read_insertion, read_updates
@@ -17,7 +20,7 @@ from replay_server.core.indexes import Window
 from replay_server.core.state import TableState
 from replay_server.core.table import TableShard
 from replay_server.service.ages import Ages
-from replay_server.service.budget import Budget
+from replay_server.service.budget import SMALL_BATCH_BYTES, Budget
 from replay_server.service.gate import Gate
 from replay_server.service.meters import Histogram, round_numbers
 from replay_server.storage.disk import Disk
@@ -158,7 +161,8 @@ class HostedTable:
         spec.check_draw(view, draw.count, draw.distinct)
         if table is not None:
             view = spec.resolve(view, table.schema)
-            table.check_size(view, draw.count)
+            check_size = functools.partial(self._check_size, table.schema, view, draw.chunks)
+            check_size(draw.count)
             while (index := table.indexes.get(Window.of(view))) is None:
                 await asyncio.sleep(0)
             mass = index.tree.total
@@ -172,11 +176,12 @@ class HostedTable:
             if shortfall := spec.shortfall(size, mass, draw.count * draw.distinct, lead):
                 response.shortfall = shortfall.reason
             elif table is not None and index is not None:
-                drawn, steps = table.draw(index, view, draw.count, draw.distinct)
+                drawn, steps = table.draw(index, view, draw.count, draw.distinct, check_size)
                 if not draw.chunks:
                     drawn.unpack()
                 sent = sum(sum(map(len, each.blobs)) for each in drawn.chunks.values())
                 limits.within("bytes of chunks in one batch", sent, limits.MAX_BATCH_BYTES)
+                self._budget.check_batch(sent)
                 write_drawn(response.drawn, drawn, self._schema(table))
                 self.ages.drew(drawn.keys, time.time())
                 self._drew(steps)
@@ -185,6 +190,14 @@ class HostedTable:
         status.version = self.gate.version
         status.inserted.extend(state.ledger.inserted)
         status.sampled.extend(state.ledger.sampled)
+
+    def _check_size(self, schema: Schema, view: View | None, packed: bool, count: int) -> None:
+        size = count * draw_bytes(view, schema)
+        if size > SMALL_BATCH_BYTES:
+            limits.within("bytes in one batch", size, limits.MAX_BATCH_BYTES)
+            self._budget.check_batch(
+                count * draw_bytes(view, schema, self.spec) if packed else size
+            )
 
     def _drew(self, steps: int) -> None:
         self.state.count_sampled(steps)

@@ -12,6 +12,7 @@ from replay_client import InvalidInputError, ReplayError
 from replay_client.cluster.shard import SERVICE
 from replay_client.wire import replay_pb2 as pb
 from replay_server.service.admission import Admission, CrowdedError
+from replay_server.service.screening import screened
 
 Context = grpc.aio.ServicerContext[Any, Any]
 MAX_REASON = 2000  # characters; gRPC turns a long one into another error altogether
@@ -31,6 +32,10 @@ def route(handlers: object, admission: Admission) -> grpc.GenericRpcHandler:
         kind = "_".join("stream" if streaming else "unary" for streaming in streams)
         methods[method.name] = getattr(grpc, f"{kind}_rpc_method_handler")(
             _guarded(handler, request_type, admission),
+            # A stream's errors surface in its handler. A lone request's would not, so it waits.
+            request_deserializer=(
+                None if request_type else functools.partial(screened, method.input_type)
+            ),
             response_serializer=getattr(pb, method.output_type.name).SerializeToString,
         )
     return grpc.method_handlers_generic_handler(SERVICE.full_name, methods)
@@ -45,7 +50,8 @@ def _guarded(
             with admission.call_from(context.peer()):
                 if request_type is None:
                     return await handler(context)
-                return await handler(request_type.FromString(request), context)
+                raw = screened(request_type.DESCRIPTOR, request)
+                return await handler(request_type.FromString(raw), context)
         except CrowdedError as error:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
         except (InvalidInputError, DecodeError) as error:

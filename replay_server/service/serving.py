@@ -65,7 +65,7 @@ async def serving(config: ShardConfig) -> AsyncIterator[None]:
         }
         await stack.enter_async_context(peers.gossiping(tables))
 
-        handlers = Handlers(config, tables, peers, Weights(weights_file(config)))
+        handlers = Handlers(config, tables, peers, Weights(weights_file(config), budget))
         if config.metrics_port is not None:
             # Only now, since its HTTP server would slow the start of every shard.
             from replay_server.service.metrics import serving_metrics

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from replay_client import InvalidInputError, limits
 from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.weights import PIECE_BYTES, read_header
+from replay_server.service.budget import Budget
 from replay_server.storage.weights import WeightsFile
 
 log = logging.getLogger("replay_server")
@@ -16,8 +17,9 @@ _MAX_PIECES = 8 * limits.MAX_WEIGHTS_BYTES // PIECE_BYTES
 
 
 class Weights:
-    def __init__(self, file: WeightsFile | None) -> None:
-        self._file = file
+    def __init__(self, file: WeightsFile | None, budget: Budget) -> None:
+        self._file, self._budget = file, budget
+        self._arriving = 0  # bytes, over all publishers
         # Replaced and never changed, so that a fetch in progress keeps its version.
         self.pieces: list[pb.WeightsPiece] = file.load() if file else []
         self._risen = asyncio.Event()
@@ -33,25 +35,18 @@ class Weights:
 
     async def receive(self, incoming: AsyncIterator[pb.WeightsPiece]) -> str:
         """Returns a warning, or nothing."""
-        pieces: list[pb.WeightsPiece] = []
-        version = size = received = 0
-        async for piece in incoming:
-            if not pieces:
-                version, _, size = read_header(piece.header)
-            elif piece.HasField("header"):
-                raise InvalidInputError("only the first piece of weights may have a header")
-            piece.DiscardUnknownFields()
-            length = len(piece.data)
-            received += length
-            limits.within("bytes in one piece of weights", length, _MAX_PIECE_BYTES)
-            limits.within("pieces of weights", len(pieces) + 1, _MAX_PIECES)
-            pieces.append(piece)
-            if received > size:
-                break
-        if not pieces or received != size:
-            raise InvalidInputError(f"the weights' nest takes {size:,} bytes; got {received:,}")
-        # Shielded, so that a publisher that leaves can't start a second write of the file.
-        return await asyncio.shield(self._keep(version, pieces))
+        first = await anext(incoming, pb.WeightsPiece())
+        version, _, size = read_header(first.header)
+        held = len(self.pieces) * PIECE_BYTES
+        room = max(self._budget.spare - held - self._arriving, PIECE_BYTES)
+        limits.within("bytes of weights, given this shard's spare memory", size, room)
+        self._arriving += size
+        try:
+            pieces = await _all_pieces(first, incoming, size)
+            # Shielded, so that a publisher that leaves can't start a second write of the file.
+            return await asyncio.shield(self._keep(version, pieces))
+        finally:
+            self._arriving -= size
 
     async def _keep(self, version: int, pieces: list[pb.WeightsPiece]) -> str:
         warning = ""
@@ -70,3 +65,24 @@ class Weights:
             self._risen.set()
             self._risen = asyncio.Event()
         return warning
+
+
+async def _all_pieces(
+    first: pb.WeightsPiece, later: AsyncIterator[pb.WeightsPiece], size: int
+) -> list[pb.WeightsPiece]:
+    pieces: list[pb.WeightsPiece] = []
+    piece: pb.WeightsPiece | None = first
+    received = 0
+    while piece is not None and received <= size:
+        if pieces and piece.HasField("header"):
+            raise InvalidInputError("only the first piece of weights may have a header")
+        piece.DiscardUnknownFields()
+        length = len(piece.data)
+        limits.within("bytes in one piece of weights", length, _MAX_PIECE_BYTES)
+        limits.within("pieces of weights", len(pieces) + 1, _MAX_PIECES)
+        pieces.append(piece)
+        received += length
+        piece = await anext(later, None)
+    if received != size:
+        raise InvalidInputError(f"the weights' nest takes {size:,} bytes; got {received:,}")
+    return pieces

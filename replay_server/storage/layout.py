@@ -102,17 +102,20 @@ def rows_from_parts(parts: list[memoryview], store: Store) -> tuple[int, PackedS
     remaining, schema = iter(parts), store.schema
     position, count = np.frombuffer(next(remaining), "<u8").tolist()
     runs, stamps = np.frombuffer(next(remaining), RUN), np.frombuffer(next(remaining), "<i8")
+    lengths = runs["length"].tolist() if schema.episodic else [count]
+    if sum(lengths) != count or min(lengths, default=0) < 1 or len(stamps) not in (0, count):
+        raise ValueError("its runs don't add up to its steps")
     columns: list[Any] = []
     chunks = {}
     for number, field in enumerate(schema.fields):
+        height = count + len(runs) * (number < schema.obs_fields)
         if number in store.chunked:
-            columns.append(np.frombuffer(next(remaining), "<i8"))
+            columns.append(np.frombuffer(next(remaining), "<i8").reshape(height))
             rows = np.frombuffer(next(remaining), np.uint8).astype(np.int64)
             ends, data = np.cumsum(np.frombuffer(next(remaining), "<i8")).tolist(), next(remaining)
             blobs = [bytes(data[start:end]) for start, end in zip([0, *ends], ends, strict=False)]
             chunks[number] = Chunks(blobs, rows)
         else:
-            height = count + len(runs) * (number < schema.obs_fields)
             columns.append(
                 np.frombuffer(next(remaining), np.uint8).reshape(height, field.row_bytes)
             )

@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 
 from replay_client import Episodes, Sequences, Transitions
 from replay_client.data.steps import RUN, Insertion, LatePriorities
-from replay_server.core import chunk_pool, gather, indexes
+from replay_server.core import chunk_pool, episodes, gather, indexes
 from replay_server.core.indexes import MAX_INDEXES, Window
 from tests.core import twin
 from tests.core.columns import (
@@ -290,7 +290,9 @@ class TableAgainstTwin(RuleBasedStateMachine):
 def test_a_table_agrees_with_its_twin(kind, width, monkeypatch):
     # So that tables this small are scanned in slices, and their episodes walked in strides.
     monkeypatch.setattr(indexes, "_SCAN_SLICE", 3)
-    monkeypatch.setattr(gather, "_WALK_CELLS", 4)
+    monkeypatch.setattr(gather, "WALK_CELLS", 4)
+    monkeypatch.setattr(episodes, "WALK_CELLS", 4)
+    monkeypatch.setattr(gather, "_ALWAYS_WALKED", 4)  # so that longer episodes are scanned for
     run_state_machine_as_test(
         lambda: TableAgainstTwin(kind, width),
         settings=settings(

@@ -17,6 +17,7 @@ from replay_client.wire.inserts import write_updates
 from replay_client.wire.schemas import write_schema
 from replay_client.wire.weights import write_pieces
 from replay_server import Table
+from replay_server.service.budget import Budget
 from replay_server.service.handlers import Handlers
 from replay_server.service.peers import Peers
 from replay_server.service.weights import Weights
@@ -120,7 +121,7 @@ async def _check(data):
     async with hosted(table) as served:
         config = shard_config(table)
         peers = Peers(config)
-        handlers = Handlers(config, {"t": served}, peers, Weights(None))
+        handlers = Handlers(config, {"t": served}, peers, Weights(None, Budget(config)))
         calls = sound_requests(served.spec)
         method, sound = calls[data[1] % len(calls)]
         if method not in ("insert", "declare"):

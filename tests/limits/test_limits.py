@@ -1,0 +1,184 @@
+"""Past a stated limit the refusal names it, takes little memory, and leaves the shard serving."""
+
+import asyncio
+import contextlib
+import re
+import tracemalloc
+
+import grpc
+import numpy as np
+import pytest
+
+from replay_client import Actor, Episodes, InvalidInputError, Learner, Sequences, limits
+from replay_client.cluster.shard import methods_of
+from replay_client.wire import replay_pb2 as pb
+from replay_server import Server, Table, machine
+from replay_server.core import state
+from replay_server.service import admission, screening
+from tests.core import twin
+from tests.storage.inline import Traffic, hosted
+from tests.support import ROOT, episode, raises_naming
+
+pytestmark = pytest.mark.layouts(1)
+
+
+@contextlib.contextmanager
+def calls(address):
+    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+    with grpc.insecure_channel(address, options) as channel:
+        yield methods_of(channel)
+
+
+def delimited(number, data):
+    """A field of a message, as bytes."""
+    framed = pb.Tensor(data=data).SerializeToString()
+    return bytes([number << 3 | 2]) + framed[1:]
+
+
+def nested(depth):
+    return 0 if depth == 0 else [nested(depth - 1)]
+
+
+@pytest.mark.parametrize(
+    ("make", "limit"),
+    [
+        (lambda: [0] * (limits.MAX_FIELDS + 1), limits.MAX_FIELDS),
+        (lambda: {"deep": nested(limits.MAX_NESTING + 1)}, limits.MAX_NESTING),
+        (lambda: np.zeros((1,) * (limits.MAX_AXES + 1)), limits.MAX_AXES),
+        (lambda: {"k" * (limits.MAX_NAME_LENGTH + 1): 0}, limits.MAX_NAME_LENGTH),
+        (lambda: np.broadcast_to(0.0, 2**40), limits.MAX_ITEM_BYTES),
+    ],
+    ids=["fields", "nesting", "axes", "name", "bytes"],
+)
+def test_an_item_past_a_limit_is_refused_and_fixes_no_schema(table, actor, make, limit):
+    with raises_naming(InvalidInputError, limit):
+        actor.insert(table, make())
+    actor.insert(table, 1)
+    actor.flush()
+    assert actor.info(table).size == 1
+
+
+def test_a_batch_past_a_limit_is_refused_and_not_counted(table, actor, learner):
+    actor.insert_episode(table, episode(0, 2) | {"obs": np.zeros((3, 1 << 20), np.uint8)})
+    actor.flush()
+    with raises_naming(InvalidInputError, limits.MAX_BATCH_STEPS):
+        learner.sample(table, 10**12)
+    with raises_naming(InvalidInputError, limits.MAX_BATCH_BYTES):
+        learner.sample(table, 1000)
+    with raises_naming(InvalidInputError, limits.MAX_BATCH_BYTES):
+        learner.sample(table, 1000, view=Episodes())
+    with raises_naming(InvalidInputError, limits.MAX_VIEW_LENGTH):
+        Sequences(limits.MAX_VIEW_LENGTH, pad=True, past=1)
+    assert len(learner.sample(table, 2).keys) == learner.info(table).sampled == 2
+
+
+SWELLING = {
+    "columns": ("Insert", lambda: delimited(3, b"\x12\x00" * 20_000_000)),
+    "shapes": ("UpdatePriorities", lambda: delimited(2, delimited(1, delimited(2, bytes(10**7))))),
+    "nests": ("Declare", lambda: delimited(2, delimited(1, b"\x22\x00" * 20_000_000))),
+}
+
+
+@pytest.mark.parametrize(("method", "make"), SWELLING.values(), ids=SWELLING)
+def test_a_message_that_would_swell_is_refused_unparsed(server, table, learner, method, make):
+    with calls(server.address) as methods, pytest.raises(grpc.RpcError) as caught:
+        list(methods[method](iter([make()]))) if method == "Insert" else methods[method](make())
+    assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert f"{screening.MAX_ENTRIES:,}" in caught.value.details()
+    assert learner.info(table).size == 0
+
+
+def test_a_message_past_the_size_limit_is_refused(server, table, learner):
+    with calls(server.address) as methods, pytest.raises(grpc.RpcError) as caught:
+        methods["Declare"](bytes(limits.MAX_REQUEST_BYTES + 1))
+    assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert str(limits.MAX_REQUEST_BYTES) in caught.value.details()
+    assert learner.info(table).size == 0
+
+
+def test_what_would_not_fit_in_a_shards_memory_is_refused(monkeypatch):
+    monkeypatch.setattr(machine, "memory_limit", lambda: 300 * limits.MIB)
+    with (
+        Server([Table("plain", compression="none"), Table("packed")]) as server,
+        Actor(server.address) as actor,
+        Learner(server.address) as learner,
+    ):
+        for table in ("plain", "packed"):
+            actor.insert(table, np.zeros(limits.MIB, np.uint8))
+        actor.flush()
+        with raises_naming(InvalidInputError, "spare memory"):
+            learner.sample("plain", 60)
+        assert len(learner.sample("plain", 20).keys) == 20
+        assert len(learner.sample("packed", 60).keys) == 60  # the learner unpacks these
+        with raises_naming(InvalidInputError, "weights", "spare memory"):
+            learner.publish(np.zeros(220 * limits.MIB, np.uint8))
+        assert learner.publish(np.ones(3)) == actor.weights()[0]
+
+
+def test_connections_past_the_limit_are_refused_until_one_leaves(monkeypatch):
+    monkeypatch.setattr(admission, "MAX_CONNECTIONS", 2)
+    monkeypatch.setattr(admission.resource, "setrlimit", lambda *_: None)
+    door = admission.Admission(kept_files=0)
+    with door.call_from("a"), door.call_from("a"):
+        with door.call_from("b"), raises_naming(admission.CrowdedError, "connections", 2):
+            door.call_from("c").__enter__()
+        with door.call_from("c"):
+            assert door.connections == 2
+
+
+def test_only_the_longest_silent_writers_are_forgotten(monkeypatch):
+    monkeypatch.setattr(state, "MAX_WRITERS", 3)
+
+    async def run():
+        async with hosted(Table("t")) as table:
+            table.adopt(Traffic(twin.LARGE, 0).schema)
+            for sequence, writer in enumerate([1, 2, 3, 1, 4], 1):
+                await table.insert(writer, pb.InsertRequest(sequence=sequence), b"")
+            return list(table.state.sequences)
+
+    assert asyncio.run(run()) == [3, 1, 4]
+
+
+def test_a_long_view_does_not_multiply_the_work_of_many_short_episodes():
+    """A rectangle of these episodes by that length would take over 100 MB."""
+    view, count = Sequences(limits.MAX_VIEW_LENGTH, pad=True), 2000
+
+    async def run():
+        async with hosted(Table("t")) as table:
+            traffic = Traffic(twin.LARGE, 0)
+            store = table.adopt(traffic.schema).store
+            while len(store.ring) < count:
+                request = traffic.request(1, table.spec)
+                await table.insert(1, request, b"")
+            slots = store.ring.slots_between(0, count)
+            tracemalloc.start()
+            reached = store.reach(store.before, slots, view.length)
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            walked = store.walk(store.before, slots, 200)
+            assert sorted(reached) == sorted(walked[walked > 0])
+            return peak
+
+    assert asyncio.run(run()) < 10 * limits.MIB
+
+
+def test_long_interleaved_episodes_come_back_whole(table, actor, learner):
+    writer = actor.writer(table, num_envs=2, autoreset="disabled")
+    starts, length = np.array([0, 10**6]), 5000
+    writer.reset(starts)
+    for step in range(1, length + 1):
+        writer.step(starts, starts + step, np.zeros(2), np.full(2, step == length), [False, False])
+    actor.flush()
+    obs = learner.sample(table, 16, view=Episodes()).data["obs"]
+    assert set(obs[:, 0]) == set(starts)
+    assert (obs == obs[:, :1] + np.arange(length + 1)).all()
+
+
+def test_the_docs_state_every_limit():
+    text = (ROOT / "docs" / "limits.md").read_text(encoding="utf-8")
+    scales = {"": 1, " MiB": 1 << 20, " GiB": 1 << 30}
+    figures = re.findall(r"(\d[\d,]*)( [MG]iB|)", text)
+    stated = {int(number.replace(",", "")) * scales[unit] for number, unit in figures}
+    for module in (limits, admission, screening, state):
+        for name, value in vars(module).items():
+            assert not name.startswith("MAX_") or value in stated, name
