@@ -1,0 +1,62 @@
+"""Gymnasium spaces as nests of fields, and values in the shapes that Stable-Baselines3 uses."""
+
+from typing import Any
+
+import numpy as np
+
+from replay_client import InvalidInputError
+from replay_client.data.arrays import Array, as_array
+from replay_client.data.schema import Branch, Field, Nest, child_path, leaves, unflatten
+from replay_client.integrations._extras import needs_extra
+
+with needs_extra("gymnasium"):
+    from gymnasium import spaces
+
+
+def observation_nest(space: Any, path: str = "obs") -> Nest:
+    if not isinstance(space, spaces.Dict):
+        return _field(space, path)
+    children = tuple(observation_nest(part, child_path(path, key)) for key, part in space.items())
+    return Branch(path, "dict", tuple(space.keys()), children)
+
+
+def action_field(space: Any) -> Field:
+    field = _field(space, "action")
+    return Field(field.path, "float32", field.shape) if field.dtype == "float64" else field
+
+
+def _field(space: Any, path: str) -> Field:
+    kinds = spaces.Box | spaces.Discrete | spaces.MultiBinary | spaces.MultiDiscrete
+    if not isinstance(space, kinds):
+        raise InvalidInputError(
+            f"{path}: expected a Gymnasium Box, Discrete, MultiBinary or MultiDiscrete space, or "
+            f"for observations a Dict of them; got {space!r}"
+        )
+    return Field(path, np.dtype(space.dtype).name, tuple(map(int, space.shape or ())))
+
+
+def column(field: Field, value: Any, n_envs: int) -> Array:
+    """`value` as [n_envs, *field.shape]. Axes of length 1 may be missing, or spare."""
+    array, shape = as_array(value, field.path), (n_envs, *field.shape)
+    if array.shape != shape:
+        if array.squeeze().shape != tuple(length for length in shape if length != 1):
+            raise InvalidInputError(
+                f"{field.path}: expected shape {shape}, as the buffer has n_envs={n_envs}; "
+                f"got {array.shape}"
+            )
+        array = array.reshape(shape)
+    return field.conform(array, (n_envs,))
+
+
+def columns(nest: Nest, value: Any, n_envs: int) -> list[Array]:
+    return [column(field, leaf, n_envs) for field, leaf in leaves(nest, value)]
+
+
+def as_sampled(nest: Nest, value: Any, index: Any = None) -> Any:
+    """Drawn observations, or those at `index`, with an axis of length 1 for each scalar."""
+    arrays = []
+    for field, leaf in leaves(nest, value):
+        picked = leaf if index is None else leaf[index]
+        array = field.conform(picked, picked.shape[:1])  # others may have filled the table
+        arrays.append(array if field.shape else array[:, None])
+    return unflatten(nest, iter(arrays))

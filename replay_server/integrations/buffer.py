@@ -1,0 +1,242 @@
+"""A replay buffer with `add` and `sample`, as CleanRL's scripts use one."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+
+from replay_client import InvalidInputError, ReplayError, Sequences, Transitions, limits
+from replay_client.cluster.addresses import parse_addresses
+from replay_client.data.arrays import Array
+from replay_client.data.schema import Field
+from replay_server.integrations import _spaces
+from replay_server.integrations._recorder import Added, Recorder, timeouts
+from replay_server.integrations._storage import Storage
+
+__all__ = ["ReplayBuffer", "ReplayBufferSamples"]
+
+_REWARD = Field("reward", "float32", ())
+_DONE, _TRUNCATED, _TIMEOUT = (Field(n, "bool", ()) for n in ("done", "truncated", "infos"))
+
+
+class ReplayBufferSamples(NamedTuple):
+    observations: Any
+    actions: Any
+    """[batch, the numbers in one action]"""
+    next_observations: Any
+    dones: Any
+    """float32 [batch, 1]: 1 where the episode terminated, and not where it was only cut short."""
+    rewards: Any
+    """float32 [batch, 1]"""
+    discounts: Any = None
+    """With `n_steps` above 1, float32 [batch, 1]: `gamma` to the power of the steps taken."""
+
+
+class ReplayBuffer:
+    """Takes the arguments of Stable-Baselines3's buffer, and gives the same samples.
+
+    It starts a server of its own at the first `add`, unless `address` names one that has a uniform
+    `table`. Samples are torch tensors on `device`, or NumPy arrays if that is None.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: Any,
+        action_space: Any,
+        device: Any = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,  # observations are stored once either way
+        handle_timeout_termination: bool = True,
+        *,
+        n_steps: int = 1,
+        gamma: float | None = None,
+        autoreset: Literal["same_step", "next_step"] = "same_step",
+        address: str | Sequence[str] | None = None,
+        table: str = "uniform",
+    ) -> None:
+        self.n_envs = limits.whole_number("n_envs", n_envs, 1, limits.MAX_ENVIRONMENTS)
+        self.buffer_size = max(limits.whole_number("buffer_size", buffer_size, 1) // self.n_envs, 1)
+        """Steps of each environment."""
+        most = min(self.buffer_size, limits.MAX_VIEW_LENGTH)
+        self.n_steps = limits.whole_number("n_steps", n_steps, 1, most)
+        if gamma is None and self.n_steps > 1:
+            raise InvalidInputError(f"n_steps={n_steps} needs gamma too: give the agent's own")
+        self.gamma = None if gamma is None else limits.real_number("gamma", gamma, 0, 1)
+        if autoreset not in ("same_step", "next_step"):
+            raise InvalidInputError(
+                f"autoreset must be 'same_step' or 'next_step'; got {autoreset!r}"
+            )
+        self.observation_space, self.action_space = observation_space, action_space
+        self.handle_timeout_termination = handle_timeout_termination
+        self.device = _resolved(device)
+        self._obs = _spaces.observation_nest(observation_space)
+        self._action = _spaces.action_field(action_space)
+        self._skips_resets = autoreset == "next_step"
+        self._address = None if address is None else parse_addresses(address)
+        self._table, self._adds, self._closed = table, 0, False
+        self._lock = threading.RLock()
+        self._storage: Storage | None = None
+        self._recorder: Recorder | None = None
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: Any,
+        reward: Any,
+        done: Any,
+        infos: Any = None,
+        truncated: Any = None,
+    ) -> None:
+        """One transition of each environment. It is checked and copied before this returns."""
+        n_envs = self.n_envs
+        terminated = _spaces.column(_DONE, done, n_envs)
+        if truncated is not None:
+            truncated = _spaces.column(_TRUNCATED, truncated, n_envs)
+        elif self._skips_resets:
+            raise InvalidInputError(
+                "with autoreset='next_step', add needs the truncations, after infos"
+            )
+        else:
+            truncated = np.zeros(n_envs, bool)
+        if self.handle_timeout_termination:
+            late = _spaces.column(_TIMEOUT, timeouts(infos, n_envs), n_envs)
+            terminated, truncated = terminated & ~late, truncated | late
+        added = Added(
+            _spaces.columns(self._obs, obs, n_envs),
+            _spaces.columns(self._obs, next_obs, n_envs),
+            _spaces.column(self._action, action, n_envs),
+            _spaces.column(_REWARD, reward, n_envs),
+            terminated,
+            truncated,
+        )
+        with self._lock:
+            if self._recorder is None:
+                writer = self._connected().actor.writer(
+                    self._table,
+                    num_envs=n_envs,
+                    autoreset="next_step" if self._skips_resets else "disabled",
+                )
+                self._recorder = Recorder(writer, self._obs, n_envs, self._skips_resets)
+            self._recorder.write(added, infos)
+            self._adds += 1
+
+    def sample(self, batch_size: int) -> ReplayBufferSamples:
+        """Uniformly, with replacement, from a table that has all of this buffer's adds."""
+        return self._on_device(self._draw(batch_size, lambda rewards: rewards))
+
+    def size(self) -> int:
+        """The transitions held, divided by `n_envs`, as Stable-Baselines3 counts them."""
+        if self._is_empty():
+            return 0
+        return self._flushed().learner.info(self._table).size // self.n_envs
+
+    def reset(self) -> None:
+        """Empties a buffer that has a server of its own."""
+        if self._address is not None:
+            raise InvalidInputError(
+                f"reset can't empty table {self._table!r}, which is on a server that others may "
+                f"use: give the buffer another table"
+            )
+        with self._lock:
+            storage, self._storage, self._recorder, self._adds = self._storage, None, None, 0
+        if storage is not None:
+            storage.close()
+
+    def close(self) -> None:
+        """Flushes, and stops the buffer's own server. Dropping the buffer or exiting does too."""
+        with self._lock:
+            storage, self._storage, self._recorder, self._closed = self._storage, None, None, True
+        if storage is not None:
+            storage.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """A copy has this buffer's transitions, or else shares the table at its address."""
+        with self._lock:
+            own = self._address is None and not self._is_empty()
+            episodes = list(self._connected().episodes()) if own else []
+            if self._storage is not None:
+                self._flushed()
+            return vars(self) | dict.fromkeys(["_lock", "_storage", "_recorder"]), episodes
+
+    def __setstate__(self, state: tuple[dict[str, Any], list[dict[str, Any]]]) -> None:
+        settings, episodes = state
+        vars(self).update(settings, _lock=threading.RLock())
+        for episode in episodes:
+            self._connected().actor.insert_episode(self._table, episode)
+
+    def _is_empty(self) -> bool:
+        return self._address is None and not self._adds and not self._closed
+
+    def _connected(self) -> Storage:
+        """Not before it is needed, so that a model loaded only to act starts no server."""
+        with self._lock:
+            if self._closed:
+                raise ReplayError("the buffer was closed")
+            if self._storage is None:
+                self._storage = Storage(self._address, self._table, self.buffer_size * self.n_envs)
+            return self._storage
+
+    def _flushed(self) -> Storage:
+        storage = self._connected()
+        storage.actor.flush()
+        return storage
+
+    def _draw(self, batch_size: int, scaled: Callable[[Array], Array]) -> ReplayBufferSamples:
+        """NumPy arrays. Each step's reward is `scaled` before any are added up."""
+        if self._is_empty():
+            raise InvalidInputError("the buffer is empty: add a transition before sampling")
+        # Nobody else can bring the steps that a longer window would wait for.
+        length = self.n_steps if self._address else min(self.n_steps, self._adds)
+        # Transitions(n_step) would add the rewards up before they could be scaled.
+        view = Sequences(length, pad=True) if self.n_steps > 1 else Transitions()
+        data = self._flushed().learner.sample(self._table, batch_size, view=view).data
+        if self.n_steps == 1:
+            return ReplayBufferSamples(
+                _spaces.as_sampled(self._obs, data["obs"]),
+                self._flat(data["action"]),
+                _spaces.as_sampled(self._obs, data["next_obs"]),
+                data["terminated"][:, None].astype(np.float32),
+                scaled(data["reward"][:, None]),
+            )
+        each, taken = np.arange(batch_size), data["mask"].sum(axis=1)
+        powers = np.float32(self.gamma) ** np.arange(length + 1, dtype=np.float32)
+        return ReplayBufferSamples(
+            _spaces.as_sampled(self._obs, data["obs"], (each, 0)),
+            self._flat(data["action"][each, 0]),
+            _spaces.as_sampled(self._obs, data["obs"], (each, taken)),
+            data["terminated"].any(axis=1, keepdims=True).astype(np.float32),
+            (scaled(data["reward"]) * powers[:-1] * data["mask"]).sum(axis=1, keepdims=True),
+            powers[taken, None],
+        )
+
+    def _flat(self, actions: Array) -> Array:
+        return self._action.conform(actions, actions.shape[:1]).reshape(len(actions), -1)
+
+    def _on_device(self, samples: ReplayBufferSamples) -> ReplayBufferSamples:
+        if self.device is None:
+            return samples
+        from replay_client.integrations.torch import to_torch
+
+        present = samples if samples.discounts is not None else samples[:-1]
+        return ReplayBufferSamples(*to_torch(present, self.device))
+
+
+def _resolved(device: Any) -> Any:
+    if device is None:
+        return None
+    from replay_client.integrations.torch import to_torch  # names the extra if torch is missing
+
+    if device == "auto":
+        import torch
+
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    return to_torch(np.zeros(0, np.float32), device).device
