@@ -8,12 +8,11 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from replay_client import Learner, ShardInfo, TableInfo
-from replay_server.cli.options import TlsCa, TlsCert, TlsKey, TokenFile, option
-from replay_server.cli.settings import DEFAULT_PORT, make_tls, read_token
+from replay_client import ShardInfo, TableInfo
+from replay_server.cli.connecting import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Address, Timeout, connect
+from replay_server.cli.options import TlsCa, TlsCert, TlsKey, TokenFile
 from replay_server.cli.terminal import print_grid, printable
 
-DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
 _COUNTERS = (
     "size",
     "capacity",
@@ -28,21 +27,16 @@ _COUNTERS = (
 
 
 def info(
-    address: Annotated[
-        str, option("address", "HOST:PORT", f"Any shard of the server ({DEFAULT_ADDRESS}).")
-    ] = DEFAULT_ADDRESS,
+    address: Address = DEFAULT_ADDRESS,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
-    timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="How long to wait for the server.")
-    ] = 5,
+    timeout: Timeout = DEFAULT_TIMEOUT,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
 ) -> None:
     """Print a running server's tables, and who waits on them."""
-    token, tls = read_token(token_file), make_tls(tls_ca, tls_cert, tls_key)
-    with Learner(address, token=token, tls=tls, connect_timeout=timeout) as learner:
+    with connect(address, timeout, token_file, tls_ca, tls_cert, tls_key) as learner:
         tables = [learner.info(name) for name in learner.tables()]
     if as_json:
         typer.echo(json.dumps({"tables": list(map(dataclasses.asdict, tables))}, indent=2))

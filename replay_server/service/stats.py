@@ -45,17 +45,18 @@ class Stats:
             learners=table.gate.learners.message(),
             latencies={kind: each.message() for kind, each in table.latencies.items()},
             ages=table.ages.message(),
-            priorities=self._priorities(state),
+            priorities=priorities_of(state, self._rng),
         )
 
-    def _priorities(self, state: TableState) -> pb.Histogram | None:
-        table, size = state.table, state.size
-        if table is None or table.masses is None or not size or not state.spec.alpha:
-            return None
-        ranks = self._rng.integers(size, size=_LOOKED_AT) if size > _LOOKED_AT else np.arange(size)
-        masses = table.masses[table.ring.slot_of(state.evicted + ranks)]
-        histogram = Histogram(_PRIORITY_BOUNDS)
-        histogram.add_all(
-            state.priorities.of_masses(masses) * _ROUNDING, np.full(len(ranks), size / len(ranks))
-        )
-        return histogram.message()
+
+def priorities_of(state: TableState, rng: np.random.Generator) -> pb.Histogram | None:
+    table, size = state.table, state.size
+    if table is None or table.masses is None or not size or not state.spec.alpha:
+        return None
+    ranks = rng.integers(size, size=_LOOKED_AT) if size > _LOOKED_AT else np.arange(size)
+    masses = table.masses[table.ring.slot_of(state.evicted + ranks)]
+    histogram = Histogram(_PRIORITY_BOUNDS)
+    histogram.add_all(
+        state.priorities.of_masses(masses) * _ROUNDING, np.full(len(ranks), size / len(ranks))
+    )
+    return histogram.message()

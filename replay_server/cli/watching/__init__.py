@@ -1,0 +1,1 @@
+"""The parts of `replay-server top`: polling the shards, working out rates, and drawing them."""
