@@ -11,6 +11,7 @@ from replay_client.client import Client
 from replay_client.data.arrays import Array, dtype_named
 from replay_client.data.schema import Schema
 from replay_client.data.steps import Steps
+from replay_client.errors import UnavailableError
 from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.inserts import read_steps
 from replay_client.wire.schemas import read_schema
@@ -22,6 +23,7 @@ class Page:
     schema: Schema
     start: int  # the first step's number on its shard; above what was asked if some were evicted
     steps: Steps
+    end: int  # the number before which the last page will stop
 
     def columns(self) -> list[Array]:
         """Each field in its own dtype and shape, read-only."""
@@ -41,11 +43,25 @@ def read_pages(client: Client[Any], table: str, shard: int, start: int = 0) -> I
     request = pb.ReadRequest(table=table, start=start)
     while True:
         reply = cluster.ask("Read", request, session.patience(), [cluster.shards[shard]])[shard]
+        if reply.inserted < request.stop:
+            raise UnavailableError(
+                f"{cluster.shards[shard]} restarted and lost steps of table {table!r} "
+                f"while they were being read"
+            )
         if not reply.HasField("steps"):
             return
         schema = read_schema(reply.schema)
         steps = read_steps(reply.steps, schema, plain, writer=0, stored=True).steps
         if steps.runs is not None:
             steps.runs["writer"] = read_vector(reply.writers, "uint64", "writers", len(steps.runs))
-        yield Page(schema, reply.start, steps)
         request.start, request.stop = reply.stop, request.stop or reply.inserted
+        yield Page(schema, reply.start, steps, request.stop)
+
+
+def table_schema(client: Client[Any], table: str) -> Schema | None:
+    """None until the table's first insert."""
+    session = client._session
+    cluster = session.cluster(session.patience())
+    request = pb.DeclareRequest(table=cluster.table(table).name)
+    replies = cluster.ask("Declare", request, session.patience()).values()
+    return next((read_schema(each.schema) for each in replies if each.HasField("schema")), None)

@@ -2,6 +2,9 @@
 
 import dataclasses
 
+import numpy as np
+
+from replay_client.data.arrays import Array
 from replay_client.data.steps import PackedSteps
 from replay_client.data.unpacking import unpack
 from replay_client.limits import MAX_REQUEST_RUNS, MIB
@@ -9,6 +12,7 @@ from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.inserts import write_steps
 from replay_client.wire.schemas import write_schema
 from replay_client.wire.tensors import write_array
+from replay_server.core.priorities import Priorities
 from replay_server.core.state import TableState
 
 _PAGE_BYTES = 2 * MIB
@@ -36,11 +40,21 @@ def read_page(state: TableState, request: pb.ReadRequest) -> pb.ReadResponse:
     )
     if table.masses is not None:
         masses = table.ring.read(table.masses, start, stop)
-        steps.priorities = state.priorities.of_masses(
-            masses if steps.stamps is None else masses[steps.stamps]
+        steps.priorities = _priorities(
+            state, masses if steps.stamps is None else masses[steps.stamps]
         )
     write_steps(response.steps, PackedSteps(steps, {}), schema)
     if steps.runs is not None:
         write_array(response.writers, steps.runs["writer"])
     response.stop = stop
     return response
+
+
+def _priorities(state: TableState, masses: Array) -> Array:
+    """Working back from a mass rounds. Most priorities were float32 or 0, and come out exact."""
+    priorities = state.priorities.of_masses(masses)
+    forward = Priorities(state.spec)  # not the table's own, which would note these as its highest
+    singles = priorities.clip(max=np.finfo(np.float32).max).astype(np.float32).astype(np.float64)
+    for guess in singles.clip(max=state.priorities.highest), np.zeros(1):
+        priorities = np.where(forward.masses(guess) == masses, guess, priorities)
+    return priorities

@@ -1,0 +1,1 @@
+"""Tables to and from files: Minari datasets for episodes, and .npz for plain items."""

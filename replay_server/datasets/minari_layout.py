@@ -1,0 +1,53 @@
+"""Where each field of an episode goes in a Minari dataset, and in which form."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from replay_client.data.arrays import Array
+from replay_client.data.schema import Branch, Field, Nest, Schema
+from replay_server.datasets import layout
+
+MANIFEST = "replay_server"  # a key in the dataset's metadata
+PRIORITIES = "infos/priorities"
+
+
+def child_names(branch: Branch) -> list[str]:
+    if layout.is_keyed(branch):
+        return layout.safe_names(branch.keys)
+    return [f"_index_{number}" for number in range(len(branch.children))]
+
+
+def places(schema: Schema) -> Iterator[tuple[str, Nest]]:
+    """Every group and array within an episode: parents first, and fields in the schema's order."""
+    roots = {
+        "obs": "observations",
+        "action": "actions",
+        "reward": "rewards" if isinstance(schema.parts["reward"], Field) else "infos/rewards",
+        "extras": "infos/extras",
+    }
+    for part, nest in schema.parts.items():
+        yield from _below(roots[part], nest)
+
+
+def _below(name: str, nest: Nest) -> Iterator[tuple[str, Nest]]:
+    yield name, nest
+    if isinstance(nest, Branch):
+        for child_name, child in zip(child_names(nest), nest.children, strict=True):
+            yield from _below(f"{name}/{child_name}", child)
+
+
+def to_box(field: Field, array: Array) -> Array:
+    """A `Box` has no complex numbers, and Minari's JSON loses the axes after an empty one."""
+    if field.dtype.startswith("complex"):
+        array = array[..., np.newaxis].view(array.real.dtype)
+    return array if field.row_bytes else array.reshape(len(array), 0)
+
+
+def from_box(field: Field, array: Array) -> Array:
+    if not field.row_bytes and not array.size:
+        array = np.empty((len(array), *field.shape), layout.stored_dtype(field))
+    elif field.dtype.startswith("complex") and array.shape[1:] == (*field.shape, 2):
+        whole = np.dtype(field.dtype)
+        array = np.ascontiguousarray(array, np.finfo(whole).dtype).view(whole)[..., 0]
+    return layout.from_stored(field, array)
