@@ -8,6 +8,7 @@ from typing import Any
 from replay_client.cluster.addresses import join_address, split_address
 from replay_client.cluster.patience import Patience
 from replay_client.cluster.shard import Access, Shard
+from replay_client.cluster.tls import hang_up_advice
 from replay_client.errors import InvalidInputError, UnavailableError
 from replay_client.wire import replay_pb2 as pb
 
@@ -25,9 +26,18 @@ def discover(
     shards: list[Shard] = []
     try:
         while not (answers := _describe(dialled.values(), patience)):
-            patience.check_silent(list(dialled.values()), ": is the server running there?")
+            silent = list(dialled.values())
+            advice = hang_up_advice(silent[0].last_error, access.tls)
+            patience.check_silent(silent, f": {advice or 'is the server running there?'}")
             time.sleep(patience.tick)
         guide, view = next(iter(answers.items()))
+        own_name = view.peers[view.place.index]
+        if not view.one_host and len(addresses) < len(view.peers) and own_name not in dialled:
+            # A name for the whole cluster, as a Kubernetes service has, leads elsewhere next time.
+            dialled[own_name] = Shard(own_name, access)
+            answers |= _describe([dialled[own_name]], patience)
+            if dialled[own_name] not in answers:
+                dialled.pop(own_name).close()
         places = _place_all(dialled, answers, guide)
         dialled |= {a: Shard(a, access) for a in places if a not in dialled}
         found = [dialled[address] for address in places]
@@ -72,7 +82,7 @@ def _describe(shards: Iterable[Shard], patience: Patience, probe: Iterable[int] 
 
 
 def _place_all(dialled: dict[str, Shard], answers: Answers, guide: Shard) -> list[str]:
-    """An address for each index. The user's own come before those that the shards know."""
+    """An address for each index: the last to answer, then the user's, then what shards know."""
     view = answers[guide]
     learnt = list(view.peers)
     if view.one_host:

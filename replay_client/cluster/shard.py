@@ -8,7 +8,8 @@ from typing import Any
 
 import grpc
 
-from replay_client.cluster.tls import TLS, channel_credentials
+from replay_client.cluster.addresses import split_address
+from replay_client.cluster.tls import TLS, channel_credentials, handshake_fault
 from replay_client.errors import InvalidInputError, ReplayError, UnauthorizedError
 from replay_client.wire import replay_pb2 as pb
 
@@ -54,10 +55,10 @@ class Access:
 
 
 def check_token(token: str | None) -> str | None:
-    """Without the line ending that a file or a secret often leaves on it."""
+    """Without the byte order mark and the line ending that a file often leaves on it."""
     if token is None:
         return None
-    text = token.strip() if isinstance(token, str) else ""
+    text = token.removeprefix("\ufeff").strip() if isinstance(token, str) else ""
     if not (0 < len(text) <= 4096 and text.isascii() and text.isprintable()):
         raise InvalidInputError("a token is one line of 1 to 4,096 printable ASCII characters")
     return text
@@ -123,7 +124,10 @@ class Shard:
             return ReplayError(f"{self.address} is not a replay server of this version: {details}")
         if code not in _SILENCE:
             return ReplayError(f"{self.address}: {details}")
-        self.lost(details.rpartition("last error: ")[2])
+        fault = handshake_fault(details, split_address(self.address)[0])
+        if fault and self.index < 0:  # later on, the other shards can stand in for this one
+            return UnauthorizedError(f"TLS with {self.address} failed: {fault}")
+        self.lost(fault or details.rpartition("last error: ")[2])
         return None
 
     def lost(self, why: str) -> None:
