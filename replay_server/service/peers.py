@@ -3,17 +3,20 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 import grpc
 
 from replay_client import InvalidInputError
+from replay_client.cluster.addresses import split_address
 from replay_client.cluster.shard import Access, methods_of
-from replay_client.cluster.tls import channel_credentials
+from replay_client.cluster.tls import channel_credentials, handshake_fault, hang_up_advice
 from replay_client.wire import replay_pb2 as pb
 from replay_server.config import ShardConfig
 from replay_server.service.hosted import HostedTable
+from replay_server.service.siblings import trust_in_siblings
 
 log = logging.getLogger("replay_server")
 
@@ -21,16 +24,25 @@ _CALL_TIMEOUT = 1.5
 # For each shard, so that the cluster's traffic grows with its size and not with the square.
 _LEAST_PAUSE, _HEARTBEAT = 0.001, 0.25
 _RETRY_PAUSE = 0.2
+_USUAL_SILENCE = 10.0  # seconds: a shard that is starting is not worth a warning
+_REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.INVALID_ARGUMENT)
 
 
 class Peers:
     def __init__(self, config: ShardConfig) -> None:
         self._config = config
         self._access = Access(config.token, config.tls, connect_timeout=10)
+        self._options: list[tuple[str, Any]] = [*self._access.channel_options]
+        tls, hosts = config.tls, {split_address(peer)[0] for peer in config.peers}
+        if tls is not None and len(hosts) == 1:
+            tls, options = trust_in_siblings(tls, *hosts)
+            self._options += options
+        self._credentials = None if tls is None else channel_credentials(tls)
         self._tables: dict[str, HostedTable] = {}
         others = [index for index in range(len(config.peers)) if index != config.index]
         self._stirred = {index: asyncio.Event() for index in others}
-        self._complaints: set[tuple[int, str]] = set()
+        self._heard = dict.fromkeys(others, time.monotonic())
+        self._complaints: dict[int, set[str]] = {}  # since each last answered
 
     def stir(self) -> None:
         """There is news that should not wait for the next heartbeat."""
@@ -91,23 +103,34 @@ class Peers:
             request = self.news().SerializeToString()
             self.hear(await gossip(request, timeout=_CALL_TIMEOUT, metadata=self._access.metadata))
         except grpc.aio.AioRpcError as error:
-            details = error.details() or ""
-            refusals = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.INVALID_ARGUMENT)
-            if error.code() in refusals or "handshake" in details.lower():
-                self._complain(index, details)
+            self._note_failure(index, error)
             return False
         except InvalidInputError as error:
             self._complain(index, str(error))
             return False
+        self._heard[index] = time.monotonic()
+        if self._complaints.pop(index, None):
+            log.info("shard %d at %s answers again", index, self._config.peers[index])
         return True
 
-    def _complain(self, index: int, why: str) -> None:
-        if (index, why[:40]) not in self._complaints:
-            self._complaints.add((index, why[:40]))
-            log.warning("can't talk to shard %d at %s: %s", index, self._config.peers[index], why)
+    def _note_failure(self, index: int, error: grpc.aio.AioRpcError) -> None:
+        details = (error.details() or "").rpartition("last error: ")[2]
+        if error.code() in _REFUSALS:
+            self._complain(index, details)
+        elif fault := handshake_fault(details, split_address(self._config.peers[index])[0]):
+            self._complain(index, fault)
+        elif time.monotonic() - self._heard[index] > _USUAL_SILENCE:
+            advice = hang_up_advice(details, self._config.tls)
+            self._complain(index, advice or "no answer", f" ({details})")
+
+    def _complain(self, index: int, why: str, details: str = "") -> None:
+        if why not in (said := self._complaints.setdefault(index, set())):
+            said.add(why)
+            address = self._config.peers[index]
+            log.warning("can't talk to shard %d at %s: %s%s", index, address, why, details)
 
     def _dial(self, index: int) -> grpc.aio.Channel:
-        target, options = f"dns:///{self._config.peers[index]}", self._access.channel_options
-        if self._access.tls is None:
-            return grpc.aio.insecure_channel(target, options)
-        return grpc.aio.secure_channel(target, channel_credentials(self._access.tls), options)
+        target = f"dns:///{self._config.peers[index]}"
+        if self._credentials is None:
+            return grpc.aio.insecure_channel(target, self._options)
+        return grpc.aio.secure_channel(target, self._credentials, self._options)

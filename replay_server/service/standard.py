@@ -17,6 +17,7 @@ from replay_server.service.standard_pb2 import (
 
 HEALTH = "grpc.health.v1.Health"
 _REFLECTION = ["grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection"]
+MAX_WATCHES = 1024  # they need no token, and last as long as the caller likes
 
 
 def standard_services() -> list[grpc.GenericRpcHandler]:
@@ -30,7 +31,7 @@ def standard_services() -> list[grpc.GenericRpcHandler]:
             HEALTH,
             {
                 "Check": grpc.unary_unary_rpc_method_handler(_check, *health),
-                "Watch": grpc.unary_stream_rpc_method_handler(_watch, *health),
+                "Watch": grpc.unary_stream_rpc_method_handler(_Watches().serve, *health),
             },
         ),
         *(grpc.method_handlers_generic_handler(name, each) for name, each in services.items()),
@@ -49,9 +50,17 @@ async def _check(request: HealthCheckRequest, context: Context) -> HealthCheckRe
     return response
 
 
-async def _watch(request: HealthCheckRequest, context: Context) -> None:
-    await context.write(_status(request))
-    await asyncio.Event().wait()
+class _Watches:
+    def __init__(self) -> None:
+        self._room = asyncio.Semaphore(MAX_WATCHES)
+
+    async def serve(self, request: HealthCheckRequest, context: Context) -> None:
+        if self._room.locked():
+            reason = f"health watches: the limit of {MAX_WATCHES:,} is reached"
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
+        async with self._room:
+            await context.write(_status(request))
+            await asyncio.Event().wait()
 
 
 class _Reflection:
