@@ -1,0 +1,26 @@
+"""The tests' secrets."""
+
+import itertools
+
+import trustme
+
+from replay_client import TLS
+
+TOKEN = "right-8f14e45fceea167a"
+OTHER_TOKEN = "other-c9f0f895fb98ab91"
+
+
+class Authority:
+    def __init__(self, folder):
+        self._issuer, self._folder, self._serials = trustme.CA(), folder, itertools.count()
+        self.ca = folder / "ca.pem"
+        self._issuer.cert_pem.write_to_path(self.ca)
+        self.trust = TLS(ca=self.ca)
+
+    def issue(self, *names, **options):
+        """`cert` and `key`, as `TLS` takes them."""
+        issued, serial = self._issuer.issue_cert(*names, **options), next(self._serials)
+        files = {role: self._folder / f"{serial}-{role}.pem" for role in ("cert", "key")}
+        issued.cert_chain_pems[0].write_to_path(files["cert"])
+        issued.private_key_pem.write_to_path(files["key"])
+        return files
