@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import logging
+import multiprocessing.util
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -77,4 +78,7 @@ def _close_dropped(resources: contextlib.ExitStack) -> None:
             log.error("while closing a dropped buffer: %s", error)
 
     # The collector may be running on one of the very threads that closing waits for.
-    threading.Thread(target=close, name="replay close").start()
+    closing = threading.Thread(target=close, name="replay close")
+    closing.start()
+    # Or a multiprocessing child that returns now would close the clients a second time, at once.
+    multiprocessing.util.Finalize(None, closing.join, exitpriority=20)

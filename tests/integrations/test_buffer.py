@@ -319,6 +319,23 @@ def test_a_seeded_script_repeats_and_leaves_no_server():
 
 
 @pytest.mark.slow
+def test_a_worker_that_drops_its_buffer_ends_quietly():
+    printed = run_python("""
+        import gymnasium, logging, multiprocessing, sys
+        from replay_server.integrations.buffer import ReplayBuffer
+        logging.basicConfig(stream=sys.stdout)
+        def work():
+            space = gymnasium.spaces.Discrete(2)
+            ReplayBuffer(9, space, space, None).add(0, 1, 0, 0, False)
+        worker = multiprocessing.get_context("fork").Process(target=work)
+        worker.start()
+        worker.join()
+        print(worker.exitcode)
+    """)
+    assert printed == "0\n"
+
+
+@pytest.mark.slow
 def test_missing_libraries_name_their_extras():
     printed = run_python("""
         import sys, gymnasium
