@@ -1,5 +1,6 @@
 """Showing text that users chose, such as table names, without letting it steer the terminal."""
 
+import sys
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console
@@ -9,8 +10,10 @@ _WIDER_THAN_ANY_GRID = 100_000
 
 
 def printable(text: str) -> str:
-    """Spell out control characters as a Python literal would."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    """Spell out control characters, and those that the output's encoding lacks, as Python would."""
+    spelt = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return spelt.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def print_grid(

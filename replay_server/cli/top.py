@@ -1,9 +1,11 @@
 """`replay-server top`."""
 
 import contextlib
+import io
 import itertools
 import logging
 import os
+import sys
 from typing import Annotated
 
 import typer
@@ -42,6 +44,8 @@ def top(
     # The view says who is down, and log lines would break it up.
     logging.getLogger("replay_client").setLevel(logging.ERROR)
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # not every encoding has the bars
     client = connect(address, timeout, token_file, tls_ca, tls_cert, tls_key)
     console, names = Console(), tables or []
     stop_on_signals()

@@ -150,6 +150,16 @@ def test_info_keeps_names_plain_too(server):
 
 
 @pytest.mark.slow
+def test_an_output_that_is_not_unicode_gets_what_it_can_show():
+    with Server([Table("回放", "prioritized")]) as server:
+        with Actor(server.address) as actor:
+            actor.insert("回放", 1)
+        for command in (["top"], ["info"], ["peek", "回放"]):
+            text = output(*command, REPLAY_ADDRESS=server.address, PYTHONIOENCODING="ascii")
+            assert r"\u56de\u653e" in text
+
+
+@pytest.mark.slow
 def test_what_is_not_there_is_named(server):
     assert "Did you mean 'frames'?" in refusal("top", "frame", "--address", server.address)
     assert "--interval" in refusal("top", "--interval", "nan", "--address", server.address)

@@ -30,9 +30,10 @@ def screen(reading: Reading, names: Sequence[str], width: int, most_shards: int)
     """With no `names`, of all tables."""
     tables, shards = activities(reading, names or reading.tables)
     up = f"{len(shards)} of {len(reading.addresses)} shards up"
+    style = "dim" if len(shards) == len(reading.addresses) else "bold red"
     histograms = [each for name in tables for each in _histograms(name, tables[name], width)]
     return Group(
-        Text(printable(f"replay-server at {reading.addresses[0]}, {up}"), "dim"),
+        Text(printable(f"replay-server at {reading.addresses[0]}, {up}"), style),
         Text(bottleneck(reading, tables), "bold"),
         Text(),
         _grid([_table_row(reading.tables[name], each) for name, each in tables.items()], width),
