@@ -1,4 +1,4 @@
-# A server with two shards, three actors on CartPole, and a learner:
+# The demo in containers: a server with two shards, three actors on CartPole, and a learner.
 #
 #   export REPLAY_TOKEN=$(python3 -c 'import secrets; print(secrets.token_hex())')
 #   docker compose -f docker/compose.yaml up --build --exit-code-from learner
@@ -20,6 +20,7 @@ x-client: &client
   environment:
     REPLAY_ADDRESS: server:7531
     REPLAY_TOKEN: *token
+    OPENBLAS_NUM_THREADS: "1"  # The network is too small to gain from more.
   depends_on:
     server:
       condition: service_healthy
@@ -29,15 +30,14 @@ services:
     build:
       <<: *build
       target: server
+    command: [serve, --config, /etc/replay/tables.toml]
     environment:
       REPLAY_SHARDS: "2"
-      REPLAY_DATA_DIR: /data
       REPLAY_TOKEN: *token
     ports:
       - 127.0.0.1:7531-7532:7531-7532  # One for each shard.
     volumes:
-      - data:/data
-    restart: unless-stopped
+      - ../replay_server/demo/tables.toml:/etc/replay/tables.toml:ro,z
 
   actor:
     <<: *client
@@ -48,6 +48,3 @@ services:
   learner:
     <<: *client
     command: [python, -m, replay_server.demo.learner]
-
-volumes:
-  data:

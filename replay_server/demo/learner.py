@@ -1,67 +1,97 @@
-"""A learner that estimates, by prioritized TD learning, how long the actors keep the pole up."""
+"""An Ape-X learner: trains until CartPole is solved, and then tests what it has learnt."""
 
+import contextlib
+import math
+import signal
 import time
+from collections.abc import Iterator
 
+import gymnasium
 import numpy as np
-from numpy.typing import NDArray
 
-from replay_client import Anneal, Batch, Learner
+from replay_client import Anneal, Learner, ReplayTimeoutError
+from replay_server.demo import ENVIRONMENT, EPISODES, EXPERIENCE, STATES, VIEW
+from replay_server.demo.agent import Agent, greedy_return
+from replay_server.demo.display import Progress, showing_progress
+from replay_server.demo.network import action_values
+from replay_server.demo.program import TIME_LIMIT, Seconds, Seed, Steps, run_program
 
-BATCH_SIZE = 256
-LEARNING_RATE = 0.2
-OBS_SCALE = np.array([0.2, 1.0, 0.2, 1.5])  # About the range of each, under random play.
-PAIRS = np.triu_indices(len(OBS_SCALE) + 1)
-ROW = "{:>6}  {:>10}  {:>10}  {:>10}  {:>14}"
-
-
-class StateValues:
-    """A quadratic function of the observation."""
-
-    def __init__(self) -> None:
-        self._weights = np.zeros(len(PAIRS[0]))
-
-    def __call__(self, obs: NDArray[np.float32]) -> NDArray[np.float64]:
-        return _features(obs) @ self._weights
-
-    def fit(self, batch: Batch) -> NDArray[np.float64]:
-        """Take one gradient step, and return the TD errors from before it."""
-        steps = batch.data
-        targets = steps["reward"] + steps["discount"] * self(steps["next_obs"])
-        errors: NDArray[np.float64] = targets - self(steps["obs"])
-        gradient = (batch.weights * errors) @ _features(steps["obs"]) / len(errors)
-        self._weights += LEARNING_RATE * gradient
-        return errors
+BATCH_SIZE = 128
+STEPS_PER_PUBLISH = 25
+STEPS_PER_CHECK = 200
+# Far stricter than CartPole's own 475, so that one lucky check doesn't end the run.
+CHECK_EPISODES, SOLVED = 100, 498
+TEST_EPISODES = 20
 
 
-def _features(obs: NDArray[np.float32]) -> NDArray[np.float64]:
-    terms = np.column_stack([np.ones(len(obs)), np.tanh(obs / OBS_SCALE)])
-    return terms[:, PAIRS[0]] * terms[:, PAIRS[1]]
+def train(learner: Learner, agent: Agent, deadline: float, steps: float) -> Iterator[None]:
+    """Learn until a limit is reached. Yields whenever a check is due, and at the end."""
+    learner.publish({"parameters": agent.parameters, "finished": False})
+    beta = Anneal(0.4, 1.0, 20_000)
+    batches = learner.batches(EXPERIENCE, BATCH_SIZE, view=VIEW, beta=beta, prefetch=8, timeout=1)
+    while agent.steps < steps and time.monotonic() < deadline:
+        try:
+            batch = next(batches)
+        except ReplayTimeoutError:  # The deadline holds even with no actors.
+            continue
+        learner.update_priorities(EXPERIENCE, batch.keys, agent.learn(batch))
+        if agent.steps % STEPS_PER_PUBLISH == 0:
+            learner.publish({"parameters": agent.parameters, "finished": False})
+        if agent.steps % STEPS_PER_CHECK == 0:
+            yield
+    if agent.steps % STEPS_PER_CHECK:
+        yield
 
 
-def learn(learner: Learner, seconds: int) -> None:
-    """Train on the prioritized table, and print a line of figures each second."""
-    values = StateValues()
-    batches = learner.batches("prioritized", BATCH_SIZE, beta=Anneal(0.4, 1.0, 10_000))
-    print(ROW.format("second", "written/s", "drawn/s", "mean value", "episode length"))
-    for second in range(1, seconds + 1):
-        start, before = time.monotonic(), learner.info("prioritized")
-        for batch in batches:
-            learner.update_priorities("prioritized", batch.keys, values.fit(batch))
-            if time.monotonic() - start >= 1:
-                break
-        after, elapsed = learner.info("prioritized"), time.monotonic() - start
-        states = learner.sample("uniform", BATCH_SIZE).data["obs"]
-        lengths = learner.sample("episodic", BATCH_SIZE).data["length"]
-        row = ROW.format(
-            second,
-            f"{(after.inserted - before.inserted) / elapsed:,.0f}",
-            f"{(after.sampled - before.sampled) / elapsed:,.0f}",
-            f"{values(states).mean():.1f}",
-            f"{lengths.mean():.1f}",
-        )
-        print(row, flush=True)
+def measure(learner: Learner, agent: Agent, seconds: float, greedy: float) -> Progress:
+    tables = {name: learner.info(name) for name in (EXPERIENCE, EPISODES, STATES)}
+    actors_return = value = math.nan
+    if tables[EPISODES].size:
+        actors_return = learner.sample(EPISODES, 32).data["reward"].sum(axis=1).mean()
+    if tables[STATES].size:
+        states = learner.sample(STATES, 256).data
+        value = action_values(agent.parameters, states).max(axis=1).mean()
+    return Progress(seconds, agent.steps, greedy, actors_return, value, tables)
+
+
+def dismiss_actors(learner: Learner, agent: Agent) -> None:
+    learner.publish({"parameters": agent.parameters, "finished": True})
+    # Actors that the ratio holds back can't hear that, or flush, unless the draws go on. Once they
+    # have left, it is the draws that the ratio holds back.
+    with contextlib.suppress(ReplayTimeoutError):
+        while True:
+            learner.sample(EXPERIENCE, 8_192, view=VIEW, timeout=1)
+
+
+def main(seed: Seed = None, seconds: Seconds = TIME_LIMIT, steps: Steps = None) -> None:
+    """Train on what the actors write to the server at REPLAY_ADDRESS."""
+    start = time.monotonic()
+    network_rng, check_rng, test_rng = np.random.default_rng(seed).spawn(3)
+    agent = Agent(network_rng)
+    check_envs = gymnasium.make_vec(ENVIRONMENT, CHECK_EPISODES)
+    best, best_return = agent.parameters, 0.0
+    with Learner(seed=seed) as learner:
+        with showing_progress(learner.info(EXPERIENCE)) as show:
+            for _ in train(learner, agent, start + seconds, steps or math.inf):
+                greedy = greedy_return(agent.parameters, check_envs, check_rng)
+                show(measure(learner, agent, time.monotonic() - start, greedy))
+                if greedy > best_return:
+                    best, best_return = agent.parameters, greedy
+                if greedy >= SOLVED:
+                    break
+
+        outcome = "Solved" if best_return >= SOLVED else "Stopped at the limit, unsolved,"
+        elapsed = time.monotonic() - start
+        print(f"{outcome} after {agent.steps:,} learner steps and {elapsed:.1f} s.")
+        # "sync" plays the plain environment, not the NumPy version that training used.
+        test_envs = gymnasium.make_vec(ENVIRONMENT, TEST_EPISODES, vectorization_mode="sync")
+        score = greedy_return(best, test_envs, test_rng)
+        print(f"Mean return of {TEST_EPISODES} greedy {ENVIRONMENT} episodes: {score:.1f}")
+
+        # Compose stops every container as soon as the first actor leaves. That is no failure.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        dismiss_actors(learner, agent)
 
 
 if __name__ == "__main__":
-    with Learner() as learner:
-        learn(learner, seconds=30)
+    run_program(main)

@@ -1,0 +1,56 @@
+"""The whole demo on one machine: the processes that docker/compose.yaml puts in containers."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+from replay_client import ReplayError
+from replay_server import Server, Table
+
+TABLES_FILE = Path(__file__).with_name("tables.toml")
+# For matrices this small, more threads would only take the cores from the other processes.
+_ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")
+
+
+def run(actors: int, seed: int, seconds: int, steps: int | None) -> None:
+    """Returns when the learner has ended. No process outlives this call, however it ends."""
+    options = tomllib.loads(TABLES_FILE.read_text(encoding="utf-8"))["tables"]
+    tables = [Table(name, **each) for name, each in options.items()]
+    with Server(tables, shards=2, seed=seed) as server, contextlib.ExitStack() as stack:
+        print(f"Two shards serve at {','.join(server.addresses)}.", flush=True)
+        players = []
+        for number in range(1, actors + 1):
+            actor = stack.enter_context(_start("actor", server, seed=seed * actors + number))
+            stack.callback(actor.kill)
+            players.append(actor)
+        learner = _start("learner", server, seed=seed, seconds=seconds, steps=steps)
+        stack.enter_context(learner)
+        stack.callback(learner.terminate)  # Not killed: it has to give the cursor back.
+
+        while learner.returncode is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                learner.wait(timeout=0.5)
+            for name, process in [("the learner", learner), *(("an actor", p) for p in players)]:
+                if process.poll():
+                    raise ReplayError(f"{name} ended with status {process.returncode}")
+
+
+def _start(module: str, server: Server, **options: int | None) -> subprocess.Popen[bytes]:
+    flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    # Variables that are set for a real server would point the clients away from this one.
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.startswith("REPLAY_")
+    }
+    # The child inherits the mask. So Ctrl-C reaches only this process, which ends all in order.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", f"replay_server.demo.{module}", *flags],
+            env=inherited | _ONE_THREAD | {"REPLAY_ADDRESS": server.address},
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
