@@ -18,6 +18,8 @@ with needs_extra("minari"):
     import PIL  # noqa: F401
     from minari.dataset.minari_storage import MinariStorage
 
+_PER_OPENING = 64  # episodes; an open HDF5 file keeps much of what was read in memory
+
 
 def read(path: Path) -> Source:
     folder = next(
@@ -38,7 +40,11 @@ def read(path: Path) -> Source:
         fields = {} if schema is None else _fields(schema)
     with reading("the dataset"):
         storage = MinariStorage.read(folder)
-        stored = iter(storage.get_episodes(range(episodes)) if episodes else ())
+    stored = (
+        episode
+        for first in range(0, episodes, _PER_OPENING)
+        for episode in storage.get_episodes(range(episodes)[first : first + _PER_OPENING])
+    )
     left_out: set[str] = set()
 
     def pieces() -> Iterator[Piece]:

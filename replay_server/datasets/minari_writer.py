@@ -46,12 +46,13 @@ def dataset_id(path: Path) -> str:
 
 
 def write(spool: Spool, episodes: Episodes, path: Path, name: str, progress: Progress) -> None:
-    path.mkdir()
+    folder = path.absolute() / "data"  # Minari can't measure a folder by a relative path
+    folder.mkdir(parents=True)
     obs, action = (_space(spool.schema.parts[part]) for part in ("obs", "action"))
-    storage = MinariStorage.new(path / "data", obs, action, jpeg_encoding=False)
+    storage = MinariStorage.new(folder, obs, action, jpeg_encoding=False)
     nests = dict(places(spool.schema))
     task = progress.add_task("Writing", total=spool.steps)
-    with _new_hdf5(path / "data" / "main_data.hdf5") as file:
+    with _new_hdf5(folder / "main_data.hdf5") as file:
         for number, episode in enumerate(episodes):
             group = file.create_group(f"episode_{number}")
             group.attrs.update(id=number, total_steps=sum(episode.lengths))

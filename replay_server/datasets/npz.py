@@ -174,3 +174,4 @@ def _verify(archive: zipfile.ZipFile, progress: Progress) -> None:
         with reading(f"array {entry.filename.removesuffix('.npy')!r}"), archive.open(entry) as file:
             while data := file.read(_BLOCK_BYTES):
                 progress.advance(task, len(data))
+    progress.remove_task(task)

@@ -31,7 +31,7 @@ def reading(what: str) -> Iterator[None]:
     """Goes around other libraries' parsers, which answer damage with errors of every type."""
     try:
         yield
-    except ReplayError as error:
+    except (ReplayError, ImportError) as error:
         raise InvalidInputError(f"{what}: {error}") from None
     except Exception as error:
         cause = ": ".join(filter(None, [type(error).__name__, str(error)[:500]]))

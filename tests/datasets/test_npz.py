@@ -26,7 +26,7 @@ def small_blocks(monkeypatch):
 @pytest.mark.table(kind="prioritized")
 def test_items_and_priorities_make_the_round_trip(actor, table, target, path):
     rng = np.random.default_rng(0)
-    priorities = (10 ** rng.uniform(-6, 6, 40)).astype(np.float32)
+    priorities = (10 ** rng.uniform(-9, 6, 40)).astype(np.float32)
     priorities[3] = 0
     actor.insert_batch(table, awkward(rng, 40), priorities)
     actor.flush()

@@ -3,8 +3,11 @@
 import collections
 import dataclasses
 
+import gymnasium as gym
+import minari
 import ml_dtypes
 import numpy as np
+from minari.data_collector import EpisodeBuffer
 from rich.progress import Progress
 
 from replay_client import Actor, Episodes, Learner
@@ -93,6 +96,24 @@ def awkward(rng, rows):
         "pose": Pose(noise(rng, "float64", rows, 2), (noise(rng, "int8", rows),)),
         "empty": ({}, [], np.zeros((rows, 0, 3), np.float32), np.zeros((rows, 2, 0), np.complex64)),
     }
+
+
+def make_dataset(episodes, obs_space=None, **more):
+    buffers = [
+        EpisodeBuffer(
+            observations=each["obs"],
+            actions=each["action"],
+            rewards=each["reward"],
+            terminations=each["terminated"],
+            truncations=each["truncated"],
+            **more,
+        )
+        for each in episodes
+    ]
+    numbers = gym.spaces.Discrete(2000, start=-1000)
+    minari.create_dataset_from_buffers(
+        "tests/replay-v0", buffers, observation_space=obs_space or numbers, action_space=numbers
+    )
 
 
 def contents(client, table):
