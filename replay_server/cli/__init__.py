@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from replay_client import ReplayError
-from replay_server.cli import demo, info, serve
+from replay_server.cli import bench, demo, info, peek, serve, top, transfer
 from replay_server.cli.terminal import printable
 
 # Typer's Rich output would read the brackets in help and in users' values as markup.
@@ -18,6 +18,11 @@ app = typer.Typer(
 )
 app.command()(serve.serve)
 app.command()(info.info)
+app.command()(top.top)
+app.command()(peek.peek)
+app.command()(transfer.export)
+app.command("import")(transfer.import_)
+app.command()(bench.bench)
 app.command()(demo.demo)
 
 

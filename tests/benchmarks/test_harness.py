@@ -11,6 +11,7 @@ import pytest
 
 from benchmarks import checks
 from benchmarks.checks import WrongResultError
+from benchmarks.studies import crowd
 from benchmarks.tapes import vector_tape
 
 TAPE = vector_tape(episodes=3, length=200)
@@ -75,3 +76,11 @@ def test_a_tiny_run_writes_its_figures_and_chart(tmp_path):
     assert all(len(result["spans"]) == 2 and result["rate"] > 0 for result in results)
     assert "| Vector, written step by step |" in (tmp_path / "comparison.md").read_text("utf-8")
     assert "</svg>" in (tmp_path / "comparison.svg").read_text("utf-8")
+
+
+@pytest.mark.slow
+def test_a_crowd_of_waiting_actors_is_let_through_and_a_newcomer_is_served():
+    """The study raises unless every actor's step arrives. Its times are not judged here."""
+    [report] = crowd.run(actors=1000)
+    assert "1,000 actors connected and 500 waiting" in report
+    assert "A newcomer" in report
