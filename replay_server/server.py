@@ -15,6 +15,7 @@ from replay_client.cluster.tls import read_pems
 from replay_server import machine
 from replay_server.config import Fsync, ShardConfig, Table
 from replay_server.launcher import Launcher
+from replay_server.storage.directory import prepare_for_local_shards
 
 MAX_TABLES = 1024
 
@@ -58,12 +59,18 @@ class Server:
             raise InvalidInputError(f"fsync must be one of {get_args(Fsync)}; got {fsync!r}")
         if seed is not None:
             seed = limits.whole_number("seed", seed, 0)
+        if data_dir == "":
+            raise InvalidInputError("data_dir is empty: name a folder, or leave it out")
+        if data_dir is None and (salvage or fsync != "second"):
+            raise InvalidInputError(f"{'salvage' if salvage else 'fsync'} needs a data_dir")
         directory = None if data_dir is None else Path(data_dir).expanduser().absolute()
 
         def launch(name: str, ports: dict[int, int], sharing: int) -> None:
             metrics_ports = _metrics_ports(metrics_port, ports)
             for each in (*ports.values(), *metrics_ports.values()):
                 machine.check_port(host, each)
+            if directory is not None and not cluster:
+                prepare_for_local_shards(directory, shards, salvage)
             self._launcher = Launcher()
             self._launcher.start(
                 [
@@ -181,6 +188,6 @@ def _check_locked(host: str, token: str | None, tls: TLS | None, insecure: bool)
     if not (machine.is_loopback(host) or token or insecure or (tls and tls.mutual)):
         raise InvalidInputError(
             f"on host {host}, anyone who reaches the port could read and change the tables. Set a "
-            f"token (REPLAY_TOKEN, --token-file or token=), or use mutual TLS, or on a network "
-            f"that you trust pass --insecure (insecure=True)"
+            f"token (REPLAY_TOKEN or --token-file for the command, token= in Python), or use "
+            f"mutual TLS, or on a network that you trust pass --insecure (insecure=True)"
         )

@@ -24,6 +24,18 @@ FORMAT = 1
 _LABEL = "shard.json"
 
 
+def prepare_for_local_shards(root: Path, shards: int, salvage: bool) -> None:
+    """Where one server runs them all, their folders are made together, and none may be missing."""
+    folders = [root / f"shard-{index}" for index in range(shards)]
+    with _explained(root):
+        labels = _checked_labels(root, shards)
+        for folder in folders:
+            if labels and not folder.exists():
+                _missing(folder, salvage)
+        for folder in folders:
+            folder.mkdir(parents=True, exist_ok=True)
+
+
 @contextlib.asynccontextmanager
 async def open_directory(
     config: ShardConfig, states: list[TableState]
@@ -35,12 +47,27 @@ async def open_directory(
             for state in states:
                 _begin_keys(state)
         else:
-            try:
+            with _explained(config.data_dir):
                 folder = stack.enter_context(_claimed(config, config.data_dir))
                 disks = await _restore(folder, config, states, stack)
-            except OSError as error:
-                raise ReplayError(f"can't use data_dir {config.data_dir}: {error}") from None
         yield disks
+
+
+@contextlib.contextmanager
+def _explained(root: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ReplayError(f"can't use data_dir {root}: {error}") from None
+
+
+def _missing(folder: Path, salvage: bool) -> None:
+    if not salvage:
+        raise ReplayError(
+            f"{folder} is missing. Nothing was changed. Put it back, or start without its steps "
+            f"with --salvage (salvage=True)"
+        )
+    log.warning("%s is missing; going on without its steps", folder)
 
 
 async def _restore(
@@ -49,6 +76,10 @@ async def _restore(
     paths = [folder / _folder_name(state.spec.name) for state in states]
     for other in sorted(set(folder.glob("table-*")) - set(paths)):
         log.warning("%s holds a table that is not being served; it is left as it is", other)
+    known = set(json.loads((folder / _LABEL).read_bytes()).get("tables", ()))
+    for path in paths:
+        if path.name in known and not (path.is_dir() and any(path.iterdir())):
+            _missing(path, config.salvage)
     # Everything is read before anything is written, so that a refusal changes nothing.
     restores = [
         Restore(path, state, config.salvage) for path, state in zip(paths, states, strict=True)
@@ -64,6 +95,8 @@ async def _restore(
         stack.push_async_callback(disk.close)
         await disk.start()
     sync_path(folder)
+    if (tables := known | {path.name for path in paths}) != known:
+        _write_label(folder, config, sorted(tables))
     return disks
 
 
@@ -80,10 +113,14 @@ def _folder_name(table: str) -> str:
 
 @contextlib.contextmanager
 def _claimed(config: ShardConfig, root: Path) -> Iterator[Path]:
-    shards = len(config.peers)
-    for label in sorted(root.glob(f"shard-*/{_LABEL}")):
-        _check_label(label, shards)
+    labels = _checked_labels(root, len(config.peers))
     folder = root / f"shard-{config.index}"
+    if labels and not folder.exists():  # which is right only if shards share the directory
+        log.warning(
+            "%s is new, and starts empty, beside %s: is the shard's index right?",
+            folder,
+            labels[0].parent.name,
+        )
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("a") as lock:
         try:
@@ -93,12 +130,24 @@ def _claimed(config: ShardConfig, root: Path) -> Iterator[Path]:
                 f"{folder} is in use by another server, which holds its lock"
             ) from None
         if not (folder / _LABEL).exists():
-            new = folder / f"{_LABEL}.new"
-            new.write_text(json.dumps({"format": FORMAT, "shard": config.index, "shards": shards}))
-            sync_path(new)
-            new.replace(folder / _LABEL)
+            _write_label(folder, config, [])
             sync_path(root)
         yield folder
+
+
+def _write_label(folder: Path, config: ShardConfig, tables: list[str]) -> None:
+    label = {"format": FORMAT, "shard": config.index, "shards": len(config.peers), "tables": tables}
+    new = folder / f"{_LABEL}.new"
+    new.write_text(json.dumps(label))
+    sync_path(new)
+    new.replace(folder / _LABEL)
+
+
+def _checked_labels(root: Path, shards: int) -> list[Path]:
+    labels = sorted(root.glob(f"shard-*/{_LABEL}"))
+    for label in labels:
+        _check_label(label, shards)
+    return labels
 
 
 def _check_label(path: Path, shards: int) -> None:
@@ -107,8 +156,8 @@ def _check_label(path: Path, shards: int) -> None:
         version, index, stored = label["format"], label.get("shard"), label.get("shards")
     except (ValueError, KeyError, TypeError):
         raise ReplayError(
-            f"{path} is damaged. It holds only the format and the number of shards: if those "
-            f"have not changed, delete it and start again"
+            f"{path} is damaged. If the number of shards has not changed, delete it and start "
+            f"again: it holds no data"
         ) from None
     if version != FORMAT:
         raise ReplayError(

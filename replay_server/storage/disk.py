@@ -23,12 +23,10 @@ class Disk:
     def record_schema(self) -> None:
         """The table has just got one."""
 
-    def record_insert(
-        self, writer: int, refused: Collection[Name], time: float, raw: bytes
-    ) -> None:
+    def record_insert(self, writer: int, refused: Collection[Name], now: float, raw: bytes) -> None:
         """Raises DiskError, and then the insert must not be applied."""
 
-    def record_dismissal(self, writer: int, time: float) -> bool:
+    def record_dismissal(self, writer: int, now: float) -> bool:
         """Whether it may be applied."""
         return True
 
@@ -37,6 +35,9 @@ class Disk:
 
     def record_counters(self) -> None:
         """Call this after a change. It never raises."""
+
+    def record_ledger(self) -> None:
+        """Call this after news of other shards, which a restart may find down. Never raises."""
 
     async def keep_up(self) -> None:
         """Waits while the journal has outrun the snapshot that will replace it."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ _SNAPSHOT_AFTER = 8 * MIB
 _SLACK = 48 * MIB
 _RECORD_WEIGHT = 1024  # a record takes as long to replay as many bytes do, however small it is
 _LONGEST_RETRY = 30.0
+_LEDGER_EVERY = 0.25  # seconds
 
 
 class DurableDisk(Disk):
@@ -37,6 +39,7 @@ class DurableDisk(Disk):
         self._blocks = restore.snapshot.blocks if restore.snapshot else {}
         self._owed: list[Entry] = []  # must reach the journal before anything else does
         self._counters: tuple[Any, ...] = ()
+        self._ledger, self._ledger_due = bytes(16 * restore.state.spec.shards), 0.0
         self._journal_bytes = self._weight = restore.journal_bytes
         # If the current journal is the only one: the table's `inserted` when it began.
         self._journal_start: int | None = None
@@ -71,6 +74,7 @@ class DurableDisk(Disk):
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self.record_counters()
+        self._append_ledger()
         with contextlib.suppress(DiskError):
             await self._sync()
         self._journal.close()
@@ -79,16 +83,14 @@ class DurableDisk(Disk):
         self._owed += schema_entries(self._state)
         self._try_to_append()
 
-    def record_insert(
-        self, writer: int, refused: Collection[Name], time: float, raw: bytes
-    ) -> None:
-        head = layout.INSERT.pack(self._state.inserted, writer, time)
+    def record_insert(self, writer: int, refused: Collection[Name], now: float, raw: bytes) -> None:
+        head = layout.INSERT.pack(self._state.inserted, writer, now)
         # The counters first: peers may have raised the priority that these steps will get.
         self._append_counters()
         self._append((Kind.INSERT, [head, layout.pairs_to_part(refused) if refused else b"", raw]))
 
-    def record_dismissal(self, writer: int, time: float) -> bool:
-        head = layout.INSERT.pack(self._state.inserted, writer, time)
+    def record_dismissal(self, writer: int, now: float) -> bool:
+        head = layout.INSERT.pack(self._state.inserted, writer, now)
         return self._try_to_append((Kind.DISMISS, [head]))
 
     def record_updates(self, keys: Array, priorities: Array) -> None:
@@ -98,6 +100,10 @@ class DurableDisk(Disk):
         with contextlib.suppress(DiskError):
             self._append_counters()
 
+    def record_ledger(self) -> None:
+        if time.monotonic() >= self._ledger_due:
+            self._append_ledger()
+
     async def keep_up(self) -> None:
         while not self._idle.is_set() and self._journal_bytes > self._state.bytes + _SLACK:
             await self._idle.wait()
@@ -105,6 +111,14 @@ class DurableDisk(Disk):
     async def confirm(self) -> None:
         if self._fsync == "always":
             await self._sync()
+
+    def _append_ledger(self) -> None:
+        counts = np.array([self._state.ledger.inserted, self._state.ledger.sampled], "<u8")
+        counts[:, self._state.shard] = 0  # this shard's own follow from its other records
+        if (part := counts.tobytes()) != self._ledger and self._try_to_append(
+            (Kind.LEDGER, [part])
+        ):
+            self._ledger, self._ledger_due = part, time.monotonic() + _LEDGER_EVERY
 
     def _append_counters(self) -> None:
         if (counters := layout.counters_of(self._state)) != self._counters:

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from replay_server.storage.layout import NUMBER, journal_name, sync_path
+from replay_server.storage.layout import JOURNAL_PLACE, NUMBER, SYNCED, journal_name, sync_path
 from replay_server.storage.records import Kind, encode
 
 Entry = tuple[Kind, list[Any]]
@@ -52,6 +52,7 @@ class Journal:
             if self._synced >= needed:
                 return
             written, retired = self._written, list(self._retired)
+            place = JOURNAL_PLACE.pack(self.generation, self._length)
             for file in [*retired, self._file]:
                 await asyncio.to_thread(os.fsync, file)
             if retired:
@@ -60,6 +61,19 @@ class Journal:
                 self._retired.remove(file)
                 os.close(file)
             self._synced = written
+            self._note_synced(place)
+
+    def _note_synced(self, place: bytes) -> None:
+        """So that a restore can tell a journal that was cut short later from a power cut.
+
+        The note itself need not be synced: one that is old or torn only promises less.
+        """
+        with contextlib.suppress(OSError):
+            file = os.open(self._directory / SYNCED, os.O_WRONLY | os.O_CREAT, 0o666)
+            try:
+                os.pwritev(file, encode(Kind.SYNCED, [place]), 0)
+            finally:
+                os.close(file)
 
     def close(self) -> None:
         for file in [*self._retired, self._file]:

@@ -13,9 +13,10 @@ from replay_client.data.steps import RUN, PackedSteps, Steps
 from replay_server.core.state import TableState
 from replay_server.core.store import Store
 
-SNAPSHOT, NEW_SNAPSHOT, SET_ASIDE = "snapshot", "snapshot.new", "damaged"
+SNAPSHOT, NEW_SNAPSHOT, SYNCED, SET_ASIDE = "snapshot", "snapshot.new", "synced", "damaged"
 
 NUMBER = struct.Struct("<Q")
+JOURNAL_PLACE = struct.Struct("<QQ")  # a generation, and a length
 INSERT = struct.Struct("<QQd")  # the position before it, its writer, its time
 COUNTERS = struct.Struct("<QQQQd")  # evicted, sampled, stale updates, dropped, highest priority
 

@@ -28,6 +28,7 @@ class Kind(enum.IntEnum):
     DISMISS = 14
     UPDATE = 15
     COUNTERS = 16
+    LEDGER = 17
     # In blocks.
     ROWS = 20
     # In snapshots.
@@ -38,6 +39,8 @@ class Kind(enum.IntEnum):
     MASSES = 34
     # In the file of weights.
     WEIGHTS = 40
+    # In the file of that name.
+    SYNCED = 50
 
 
 class Record(NamedTuple):

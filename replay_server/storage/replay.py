@@ -31,6 +31,7 @@ class Replay:
             Kind.DISMISS: self._dismiss,
             Kind.UPDATE: self._update,
             Kind.COUNTERS: lambda parts: self._counters(*layout.COUNTERS.unpack(parts[0])),
+            Kind.LEDGER: self._ledger,
             Kind.ROWS: self._rows,
             Kind.WRITERS: self._writers,
             Kind.AWAITED: self._awaited,
@@ -112,6 +113,10 @@ class Replay:
             state.table.evict_to(int(self._moved(np.array(evicted))))
             if state.table.unfinished:
                 state.table.unfinished.dropped = dropped
+
+    def _ledger(self, parts: Parts) -> None:
+        counts = np.frombuffer(parts[0], "<u8").reshape(2, self._state.spec.shards)
+        self._state.ledger.merge(*counts.tolist())
 
     def _insert(self, parts: Parts) -> None:
         state, table = self._state, self._table

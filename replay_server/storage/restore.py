@@ -1,5 +1,6 @@
 """Reads a table's files in order, and tells a torn end from damage. It changes no file."""
 
+import contextlib
 import logging
 import struct
 import time
@@ -99,7 +100,8 @@ class Restore:
             self._damage(path, "is cut short")
 
     def _read_journals(self, first: int) -> None:
-        last = max([first, *self._journals])
+        synced = _synced_place(self.directory / layout.SYNCED)
+        last = max([first, *self._journals, min(synced[0], max(self._journals, default=0) + 1)])
         for generation in range(first, last + 1):
             path = self.directory / layout.journal_name(generation)
             self.generation, self.length, torn = generation, 0, False
@@ -116,9 +118,12 @@ class Restore:
                     self._damage(path, f"is damaged at byte {item.offset:,}")
             self.journal_bytes += self.length
             later = [self._journals[each] for each in self._journals if each > generation]
+            if generation == synced[0] and self.length < synced[1]:
+                self._damage(path, f"is damaged or cut short at byte {self.length:,}")
+                continue
             if not torn and not (later and self.length < _length_before(later[0])):
                 continue
-            if any(map(_vouches_for_earlier, later)):
+            if generation < synced[0] or any(map(_vouches_for_earlier, later)):
                 self._damage(path, f"is damaged or cut short at byte {self.length:,}")
                 continue
             log.warning(
@@ -159,6 +164,16 @@ class Restore:
         log.warning("%s %s; going on with what is sound", path, what)
         self.damaged.append(path)
         self._replay.salvaging = True
+
+
+def _synced_place(note: Path) -> tuple[int, int]:
+    """The generation and the length that the journal is known to have had on the disk."""
+    first = next(read_records(note), None) if note.is_file() else None
+    if isinstance(first, Record) and first.kind == Kind.SYNCED:
+        with contextlib.suppress(*_NONSENSE):
+            generation, length = layout.JOURNAL_PLACE.unpack(first.parts[0])
+            return generation, length
+    return 0, 0
 
 
 def _length_before(journal: Path) -> int:

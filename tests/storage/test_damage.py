@@ -54,6 +54,7 @@ HARMS = [
     *((prefix, harm) for prefix in ("rows", "snapshot") for harm in (flip, shorten)),
     *((prefix, lambda path: path.unlink()) for prefix in ("rows", "snapshot", "journal")),
     ("journal", flip),
+    ("journal", shorten),  # after it had reached the disk
 ]
 
 

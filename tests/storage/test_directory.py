@@ -1,16 +1,17 @@
 """A data directory under real shard processes."""
 
 import resource
+import shutil
 
 import numpy as np
 import psutil
 import pytest
 
-from replay_client import Actor, InvalidInputError, Learner, ReplayError
+from replay_client import Actor, InvalidInputError, Learner, ReplayError, ReplayTimeoutError
 from replay_server import Server, Table
 from tests.faults.shards import Shards
 from tests.storage.inline import files
-from tests.support import assert_identical, eventually, raises_naming
+from tests.support import PATIENCE, assert_identical, eventually, free_port, raises_naming
 
 
 @pytest.mark.parametrize("fsync", ["second", "always", "never"])
@@ -111,3 +112,52 @@ def test_the_disk_holds_at_most_three_tables_and_a_constant(tmp_path, rows):
             held = actor.info("t").bytes
         assert held <= most <= 3 * held + 150e6
         eventually(lambda: on_disk() <= 3 * held + 20e6)
+
+
+@pytest.mark.parametrize("lost", ["shard-1", "shard-1/table-*"])
+def test_a_missing_folder_stops_the_start(tmp_path, lost):
+    with (
+        Server([Table("t")], shards=2, data_dir=tmp_path) as server,
+        Actor(server.address) as actor,
+    ):
+        actor.insert_batch("t", np.arange(100))
+    [folder] = tmp_path.glob(lost)
+    shutil.rmtree(folder)
+    with raises_naming(ReplayError, folder.name, "missing", "salvage"):
+        Server([Table("t")], shards=2, data_dir=tmp_path)
+    with (
+        Server([Table("t")], shards=2, data_dir=tmp_path, salvage=True) as server,
+        Actor(server.address) as actor,
+    ):
+        assert [shard.size for shard in actor.info("t").shards] == [50, 0]
+
+
+def test_a_restarted_shard_remembers_what_a_lost_one_held(tmp_path):
+    with Shards([Table("t", capacity=100, min_size=80)], 2, tmp_path) as shards:
+        with Actor(shards.addresses) as actor:
+            actor.insert_batch("t", np.arange(100))
+        [journal] = tmp_path.glob("shard-0/table-*/journal-*")
+        heard = np.array([[0, 50], [0, 0]], "<u8").tobytes()
+        eventually(lambda: heard in journal.read_bytes())
+        shards.kill(1)
+        shards.restart(0)
+        with Learner(shards.addresses[0]) as learner:
+            assert len(learner.sample("t", 4, timeout=5).keys) == 4
+
+
+def test_clients_take_up_the_settings_of_a_restarted_server(tmp_path):
+    where = {"port": free_port(), "data_dir": tmp_path}
+    address = f"127.0.0.1:{where['port']}"
+    with Actor(address) as actor, Learner(address) as learner:
+        with Server([Table("t", capacity=10, samples_per_insert=1, tolerance=5)], **where):
+            actor.insert_batch("t", np.arange(4))
+            actor.flush()
+            learner.sample("t", 1)
+        with Server([Table("t", capacity=40, samples_per_insert=100, tolerance=5)], **where):
+            for _ in range(30):
+                learner.sample("t", 10, timeout=PATIENCE)
+            with raises_naming(ReplayTimeoutError, "samples_per_insert=100"):
+                learner.sample("t", 10, timeout=0.1)
+                learner.sample("t", 10, timeout=0.1)
+            with raises_naming(ReplayTimeoutError, "needs 20"):  # and not refused for capacity
+                learner.sample("t", 20, replace=False, timeout=0.1)
