@@ -18,4 +18,4 @@ class UnavailableError(ReplayError, ConnectionError):
 
 
 class UnauthorizedError(ReplayError):
-    """The server wants another token."""
+    """The server wants another token, or the TLS handshake failed."""

@@ -60,7 +60,7 @@ class Table(BaseModel):
         try:
             super().__init__(**given, **unknown)
         except pydantic.ValidationError as error:
-            known = Table.model_fields
+            known = [key for key in Table.model_fields if key != "name"]
             raise InvalidInputError(f"table {name!r}: {explain(error, known)}") from None
 
     @pydantic.model_validator(mode="after")
@@ -114,6 +114,8 @@ def explain(error: pydantic.ValidationError, known: Iterable[str]) -> str:
                 f"did you mean {nearest[0]!r}?" if nearest else f"the keys are {', '.join(known)}"
             )
             lines.append(f"unknown key {key!r}: {hint}")
+        elif fault["type"].startswith("byte_size"):
+            lines.append(f"{key}: expected bytes, such as 8GB or 512MiB; got {fault['input']!r}")
         elif key and fault["type"] != "missing":
             lines.append(f"{key}: {message}; got {fault['input']!r}")
         else:

@@ -10,6 +10,7 @@ from replay_client.cluster.patience import Patience
 from replay_client.cluster.shard import Access, Shard
 from replay_client.data.spec import TableSpec, table_named
 from replay_client.wire import replay_pb2 as pb
+from replay_client.wire.schemas import read_spec
 
 _DOWN_SHARD_WAIT = 0.25  # seconds that a call gives a shard that was down to show that it is back
 
@@ -17,13 +18,12 @@ _DOWN_SHARD_WAIT = 0.25  # seconds that a call gives a shard that was down to sh
 class Cluster:
     def __init__(self, addresses: list[str], access: Access, patience: Patience) -> None:
         self.shards, view = discover(addresses, access, patience)
-        self.tables = {
-            table.name: TableSpec(
-                **{field.name: getattr(table, field.name) for field in table.DESCRIPTOR.fields},
-                shards=len(self.shards),
-            )
-            for table in view.tables
-        }
+        self.tables = {table.name: read_spec(table, len(self.shards)) for table in view.tables}
+
+    def adopt(self, spec: pb.TableSpec) -> None:
+        """Call this as a stream opens: the shard may have restarted with other settings."""
+        if spec.name in self.tables:
+            self.tables[spec.name] = read_spec(spec, len(self.shards))
 
     def table(self, name: str) -> TableSpec:
         return table_named(name, self.tables)

@@ -48,7 +48,7 @@ class Session(Generic[Link]):
         self.links: dict[str, Link] = {}
         self.busy = threading.Event()  # set it to have the links ticked
         self.pid = os.getpid()
-        self.closed = False
+        self.closed = self._closing = False
 
     def patience(self, timeout: float | None = None) -> Patience:
         return Patience(timeout, self.access.connect_timeout, lambda: self.closed)
@@ -70,6 +70,8 @@ class Session(Generic[Link]):
         cluster = self.cluster(patience)
         cluster.table(table)
         with self._lock:
+            if self._closing:
+                raise ReplayError("the client was closed")
             if table not in self.links:
                 self.links = {**self.links, table: make(cluster)}  # others may be iterating
             return self.links[table]
@@ -98,6 +100,8 @@ class Session(Generic[Link]):
     def close(self, timeout: float | None = None) -> None:
         if self.closed or self.pid != os.getpid():
             return
+        with self._lock:
+            self._closing = True
         try:
             self.flush(self.patience(timeout), closing=True)
         finally:

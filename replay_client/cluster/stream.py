@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 
+from replay_client.cluster.cluster import Cluster
 from replay_client.cluster.patience import Patience
 from replay_client.cluster.shard import Shard
 from replay_client.errors import InvalidInputError, ReplayError
@@ -38,9 +39,14 @@ class Stream:
     """Requests are answered in order, and kept until they are."""
 
     def __init__(
-        self, shard: Shard, method: str, opening: Any, report: Callable[[pb.Refusal], None]
+        self,
+        cluster: Cluster,
+        shard: Shard,
+        method: str,
+        opening: Any,
+        report: Callable[[pb.Refusal], None],
     ) -> None:
-        self.shard, self._method, self._report = shard, method, report
+        self._cluster, self.shard, self._method, self._report = cluster, shard, method, report
         self._opening = opening.SerializeToString()
         self._changed = threading.Condition(threading.Lock())
         self._pending: collections.deque[Request] = collections.deque()
@@ -109,7 +115,7 @@ class Stream:
             try:
                 call = self.shard.methods[self._method]
                 responses = call(iter(outgoing.get, None), metadata=self.shard.metadata)
-                next(responses)
+                self._cluster.adopt(next(responses).spec)
                 pause = 0.02
                 self.shard.open_streams.add(responses)
                 self._opened(outgoing)

@@ -14,6 +14,8 @@ from replay_client.cluster.session import Session
 from replay_client.cluster.shard import log
 from replay_client.cluster.stream import Request, Stream, refusal_error
 from replay_client.data.arrays import Array
+from replay_client.data.spec import TableSpec
+from replay_client.errors import ReplayError
 from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.inserts import write_updates
 
@@ -25,15 +27,17 @@ class Exchange:
     def __init__(
         self, session: "Session[Exchange]", cluster: Cluster, table: str, seed: int | None
     ) -> None:
-        self.session, self.cluster, self.spec = session, cluster, cluster.table(table)
+        self.session, self.cluster, self._table = session, cluster, table
         self.rng = np.random.default_rng(None if seed is None else [seed, *table.encode()])
         self.attention = False
         self._lock = threading.Lock()
         self._updates: list[tuple[Array, Array]] = []
         self._waiting_updates, self._updates_since = 0, 0.0
+        self._closed = False
         self._warned: set[str] = set()
         self.streams = [
             Stream(
+                cluster,
                 shard,
                 "Sample",
                 pb.SampleRequest(
@@ -44,6 +48,10 @@ class Exchange:
             for shard in cluster.shards
         ]
 
+    @property
+    def spec(self) -> TableSpec:
+        return self.cluster.tables[self._table]
+
     def update(self, keys: Array, priorities: Array) -> None:
         """They ride with the next draw, or go by themselves if none comes soon."""
         for start in range(0, len(keys), _UPDATES_PER_REQUEST):
@@ -52,6 +60,8 @@ class Exchange:
                     self._wait(stream, None, self.session.patience())
             piece = slice(start, start + _UPDATES_PER_REQUEST)
             with self._lock:
+                if self._closed:  # by another thread, while this call was under way
+                    raise ReplayError("the client was closed")
                 if not self._updates:
                     self._updates_since = time.monotonic()
                     if not self.session.busy.is_set():
@@ -131,6 +141,7 @@ class Exchange:
     def flush(self, patience: Patience, closing: bool) -> None:
         with self._lock:
             self._send({}, None)
+            self._closed |= closing
         for stream, sent in [(stream, stream.sent) for stream in self.streams]:
             self._wait(stream, sent, patience)
 

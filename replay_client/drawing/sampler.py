@@ -10,7 +10,7 @@ from replay_client.cluster.patience import Patience
 from replay_client.data.arrays import Array
 from replay_client.data.drawn import Drawn
 from replay_client.data.schema import Schema
-from replay_client.data.spec import Shortfall, draw_bytes
+from replay_client.data.spec import Shortfall, TableSpec, draw_bytes
 from replay_client.drawing.assemble import Unweighted, assemble
 from replay_client.drawing.exchange import Exchange
 from replay_client.views import Episodes, Sequences, View, span
@@ -36,11 +36,15 @@ class Sampler:
     distinct: bool
 
     def __post_init__(self) -> None:
-        self._spec, self._cluster = self.exchange.spec, self.exchange.cluster
+        self._cluster = self.exchange.cluster
         self._spec.check_draw(self.view, self.batch_size, self.distinct)
         self._view = write_view(self.view)
         self._heard: Statuses = {}
         self._schema: Schema | None = None
+
+    @property
+    def _spec(self) -> TableSpec:
+        return self.exchange.spec
 
     def draw(self, most: int, patience: Patience) -> list[Unweighted]:
         """From 1 to `most` batches. The first call hears fresh masses; later ones use the last."""
@@ -51,6 +55,9 @@ class Sampler:
             live = [shard.index for shard in self._cluster.live]
             statuses = {index: statuses[index] for index in live if index in statuses}
             if not live:
+                for stream in self.exchange.streams:
+                    if stream.fault:
+                        raise stream.fault
                 patience.check_silent(self._cluster.shards)
                 time.sleep(patience.tick)
                 continue
@@ -159,10 +166,12 @@ class Sampler:
         full = [index for index, status in statuses.items() if status.full]
         if shortfall.lacks_data and full:
             reason += (
-                f". Shard {full[0]} is full, at its share of {statuses[full[0]].size:,} steps, and "
-                f"an episode lives on one shard: more steps there may never end this wait. Ask "
-                f"for less, raise capacity or max_bytes, or use fewer shards"
+                f". Shard {full[0]} is full, at its share of {statuses[full[0]].size:,} steps, so "
+                f"more steps there may never end this wait. Ask for less, or raise capacity or "
+                f"max_bytes"
             )
+            if self.view is not None and spec.shards > 1:
+                reason += ", or use fewer shards, since an episode lives on one"
         reason += "".join(f"; {shard} is down" for shard in lost[:8])
         return Shortfall(reason, shortfall.lacks_data)
 

@@ -228,12 +228,14 @@ class InsertRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[InsertRequest.Open, _Mapping]] = ..., sequence: _Optional[int] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., cut: _Optional[_Iterable[int]] = ..., late: _Optional[_Union[LatePriorities, _Mapping]] = ..., tally: _Optional[int] = ...) -> None: ...
 
 class InsertResponse(_message.Message):
-    __slots__ = ("sequence", "refusal")
+    __slots__ = ("sequence", "refusal", "spec")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     refusal: Refusal
-    def __init__(self, sequence: _Optional[int] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ...) -> None: ...
+    spec: TableSpec
+    def __init__(self, sequence: _Optional[int] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ...) -> None: ...
 
 class View(_message.Message):
     __slots__ = ("transitions", "sequences", "episodes")
@@ -359,18 +361,20 @@ class Drawn(_message.Message):
     def __init__(self, schema: _Optional[bytes] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., chunks: _Optional[_Mapping[int, Chunks]] = ..., keys: _Optional[_Union[Tensor, _Mapping]] = ..., probabilities: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class SampleResponse(_message.Message):
-    __slots__ = ("status", "drawn", "shortfall", "refusal", "warning")
+    __slots__ = ("status", "drawn", "shortfall", "refusal", "warning", "spec")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     DRAWN_FIELD_NUMBER: _ClassVar[int]
     SHORTFALL_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     WARNING_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
     status: Status
     drawn: Drawn
     shortfall: str
     refusal: Refusal
     warning: str
-    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., drawn: _Optional[_Union[Drawn, _Mapping]] = ..., shortfall: _Optional[str] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., warning: _Optional[str] = ...) -> None: ...
+    spec: TableSpec
+    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., drawn: _Optional[_Union[Drawn, _Mapping]] = ..., shortfall: _Optional[str] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., warning: _Optional[str] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ...) -> None: ...
 
 class UpdatePrioritiesRequest(_message.Message):
     __slots__ = ("table", "updates")
@@ -583,7 +587,7 @@ class StatsResponse(_message.Message):
     def __init__(self, started: _Optional[float] = ..., uptime: _Optional[float] = ..., cpu_seconds: _Optional[float] = ..., tables: _Optional[_Iterable[_Union[TableStats, _Mapping]]] = ...) -> None: ...
 
 class News(_message.Message):
-    __slots__ = ("cluster", "tables")
+    __slots__ = ("cluster", "tables", "sender", "password", "quoted")
     class Table(_message.Message):
         __slots__ = ("highest_priority", "inserted", "sampled")
         HIGHEST_PRIORITY_FIELD_NUMBER: _ClassVar[int]
@@ -602,6 +606,12 @@ class News(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[News.Table, _Mapping]] = ...) -> None: ...
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    PASSWORD_FIELD_NUMBER: _ClassVar[int]
+    QUOTED_FIELD_NUMBER: _ClassVar[int]
     cluster: str
     tables: _containers.MessageMap[str, News.Table]
-    def __init__(self, cluster: _Optional[str] = ..., tables: _Optional[_Mapping[str, News.Table]] = ...) -> None: ...
+    sender: int
+    password: bytes
+    quoted: bytes
+    def __init__(self, cluster: _Optional[str] = ..., tables: _Optional[_Mapping[str, News.Table]] = ..., sender: _Optional[int] = ..., password: _Optional[bytes] = ..., quoted: _Optional[bytes] = ...) -> None: ...

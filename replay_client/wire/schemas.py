@@ -1,4 +1,4 @@
-"""Schemas in messages."""
+"""A table's settings and its schema, in messages."""
 
 import functools
 import itertools
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from replay_client import limits
 from replay_client.data.arrays import ITEM_SIZES
 from replay_client.data.schema import Branch, Field, Key, Nest, Schema, child_path
+from replay_client.data.spec import TableSpec
 from replay_client.errors import InvalidInputError
 from replay_client.wire import replay_pb2 as pb
 
@@ -15,6 +16,15 @@ _KINDS = {"dict": pb.Nest.DICT, "tuple": pb.Nest.TUPLE, "list": pb.Nest.LIST}
 _KIND_NAMES = {number: name for name, number in _KINDS.items()}
 _PARTS = ("item", "obs", "action", "reward", "extras")
 _LAYOUTS = (_PARTS[:1], _PARTS[1:4], _PARTS[1:])
+_SETTINGS = [field.name for field in pb.TableSpec.DESCRIPTOR.fields]
+
+
+def write_spec(spec: TableSpec) -> pb.TableSpec:
+    return pb.TableSpec(**{name: getattr(spec, name) for name in _SETTINGS})
+
+
+def read_spec(message: pb.TableSpec, shards: int) -> TableSpec:
+    return TableSpec(**{name: getattr(message, name) for name in _SETTINGS}, shards=shards)
 
 
 def write_schema(schema: Schema) -> pb.Schema:

@@ -1,12 +1,23 @@
 """Whole batches and whole episodes, checked at once and sent in pieces."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from replay_client import limits
+from replay_client.cluster.shard import log
 from replay_client.data.arrays import Array, as_array, as_rows
-from replay_client.data.schema import Nest, Schema, flatten, infer, leaves
+from replay_client.data.schema import (
+    Branch,
+    Nest,
+    Schema,
+    child_path,
+    fields_of,
+    flatten,
+    infer,
+    leaves,
+)
 from replay_client.data.steps import RUN, TRUNCATED, Steps
 from replay_client.errors import InvalidInputError, UnavailableError
 from replay_client.writing.outbox import Outbox
@@ -29,6 +40,12 @@ def insert_batch(outbox: Outbox, batch: Any, priorities: Any) -> None:
         if not len(checked(proposal)[0][0]):
             return  # an empty batch fixes no schema
         schema = outbox.settle_schema(False, lambda: proposal)
+        for path in _lists_of_alike(schema.parts["item"]):
+            log.warning(
+                "%s is a list, so each of its entries is a field, with the batch along its first "
+                "axis. If they are rows, stack them. If they are fields, a tuple says so",
+                path,
+            )
     columns, magnitudes = checked(schema)
     _send(outbox, Steps(len(columns[0]), [], columns, priorities=magnitudes))
 
@@ -50,8 +67,8 @@ def insert_episode(outbox: Outbox, episode: Any, priorities: Any) -> None:
             f"step {np.flatnonzero(ended)[0]} of {count} is terminated or truncated, "
             f"but only an episode's last step may be: insert one episode at a time"
         )
-    if spec.kind == "episodic" and count > spec.share(0):
-        raise InvalidInputError(spec.too_long(count, f"a capacity of {spec.share(0):,} steps"))
+    if spec.kind == "episodic" and count > (least := spec.share(spec.shards - 1)):
+        raise InvalidInputError(spec.too_long(count, f"a capacity of {least:,} steps"))
     magnitudes = None if priorities is None else spec.magnitudes(priorities, count, "steps")
     names = [
         name for name in ("obs", "action", "reward", "extras") if episode.get(name) is not None
@@ -68,7 +85,8 @@ def insert_episode(outbox: Outbox, episode: Any, priorities: Any) -> None:
 
     def propose() -> Schema:
         parts = dict.fromkeys(["obs", "action", "reward", *names])
-        schema = Schema({name: infer(episode[name], name, batched=True) for name in parts})
+        stacked = {name: _stacked(episode[name], name, count + (name == "obs")) for name in parts}
+        schema = Schema({name: infer(value, name, batched=True) for name, value in stacked.items()})
         checked(schema)
         return schema
 
@@ -77,6 +95,35 @@ def insert_episode(outbox: Outbox, episode: Any, priorities: Any) -> None:
     name = outbox.new_environments(1) << 32
     run = np.array([(0, name, 0, count, ended[-1] or TRUNCATED)], RUN)
     _send(outbox, Steps(count, columns[:split], columns[split:], run, magnitudes))
+
+
+def _stacked(value: Any, path: str, rows: int, depth: int = 0) -> Any:
+    """A list built by appending each step's array is one field, and not a field for each step."""
+    if isinstance(value, Mapping) and depth < limits.MAX_NESTING:
+        return {k: _stacked(v, child_path(path, k), rows, depth + 1) for k, v in value.items()}
+    if not isinstance(value, list) or len(value) != rows:
+        return value
+    if not any(isinstance(entry, Mapping) for entry in value):
+        try:
+            array = as_array(value, path)
+        except InvalidInputError:  # its entries differ, so they are no rows
+            return value
+        if array.shape[1:2] != (rows,):
+            return array
+    raise InvalidInputError(
+        f"{path}: this list of {rows} could hold the steps, or separate fields. Stack the steps "
+        f"into arrays with np.stack, or give separate fields as a tuple or a dict"
+    )
+
+
+def _lists_of_alike(nest: Nest) -> Iterator[str]:
+    if isinstance(nest, Branch):
+        shapes = {tuple((f.dtype, f.shape) for f in fields_of(child)) for child in nest.children}
+        if nest.kind == "list" and len(nest.children) > 1 and len(shapes) == 1:
+            yield nest.path
+        else:
+            for child in nest.children:
+                yield from _lists_of_alike(child)
 
 
 def _leading(nest: Nest, batch: Any) -> int:

@@ -30,21 +30,26 @@ class Lanes:
     def __init__(
         self,
         cluster: Cluster,
-        spec: TableSpec,
+        table: str,
         schema: Schema,
         turn: int,
         report: Callable[[pb.Refusal], None],
     ) -> None:
-        self._cluster, self._spec, self._schema, self._turn = cluster, spec, schema, turn
+        self._cluster, self._table, self._schema, self._turn = cluster, table, schema, turn
         self._homes: dict[int, int] = {}  # the shard of each open episode
         self._awaited = [np.zeros(0, np.int64)] * len(cluster.shards)
         opening = pb.InsertRequest.Open(
-            table=spec.name, schema=write_schema(schema), writer=secrets.randbits(63) + 1
+            table=table, schema=write_schema(schema), writer=secrets.randbits(63) + 1
         )
         self.streams = []
         for shard in cluster.shards:
             opening.place.CopyFrom(cluster.place(shard))
-            self.streams.append(Stream(shard, "Insert", pb.InsertRequest(open=opening), report))
+            request = pb.InsertRequest(open=opening)
+            self.streams.append(Stream(cluster, shard, "Insert", request, report))
+
+    @property
+    def _spec(self) -> TableSpec:
+        return self._cluster.tables[self._table]
 
     def send(self, steps: Steps | None, late: LatePriorities | None, cut: list[int]) -> None:
         """`steps` must have stamps. `cut` names episodes to close as truncated after them."""

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Protocol
 
@@ -15,8 +16,9 @@ from replay_client.data.arrays import Array, joined_rows
 from replay_client.data.chunks import rows_per_chunk
 from replay_client.data.packer import Packer, packer
 from replay_client.data.schema import Schema
+from replay_client.data.spec import TableSpec
 from replay_client.data.steps import LatePriorities, Steps
-from replay_client.errors import InvalidInputError
+from replay_client.errors import InvalidInputError, ReplayError
 from replay_client.limits import MIB
 from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.schemas import read_schema, write_schema
@@ -33,7 +35,7 @@ class Source(Protocol):
     _width: int  # how many environments
 
     def _drain(self) -> Steps | None: ...
-    def _awaited(self) -> Array | None: ...
+    def _awaited(self) -> Array: ...
     def _abandon(self) -> list[int]: ...
     def _idle(self) -> bool: ...
 
@@ -45,7 +47,7 @@ class Outbox:
     """
 
     def __init__(self, session: "Session[Outbox]", cluster: Cluster, table: str) -> None:
-        self._session, self._cluster, self.spec = session, cluster, cluster.table(table)
+        self._session, self._cluster, self._table = session, cluster, table
         self.lock = threading.Lock()
         self.schema: Schema | None = None
         self.pack_item: Packer | None = None
@@ -65,6 +67,13 @@ class Outbox:
         self.priority_stamps: list[int] = []
         self.priority_values: list[float] = []
         self._priority_arrays: list[tuple[Array, Array]] = []
+        # Writers with a priority lag, whose last steps may yet get one. Users may just drop them.
+        self.lagging: weakref.WeakSet[Source] = weakref.WeakSet()
+        self._closed = False
+
+    @property
+    def spec(self) -> TableSpec:
+        return self._cluster.tables[self._table]
 
     def attend(self) -> None:
         """Call this, if `attention` is set, before taking any steps."""
@@ -119,11 +128,11 @@ class Outbox:
             if spec.samples_per_insert:  # a shard lets a whole request in, however large
                 steps = min(steps, spec.tolerance / spec.samples_per_insert / 2)
             self.request_steps = max(int(steps), 1)
-            self._lanes = Lanes(self._cluster, spec, schema, self._turn or 0, self._refused)
+            self._lanes = Lanes(self._cluster, spec.name, schema, self._turn or 0, self._refused)
             self.streams = self._lanes.streams
-            self.schema = schema
             if not schema.episodic:
                 self.pack_item = packer(schema.parts["item"])
+            self.schema = schema  # last, since other threads read it without the lock
 
     def _refused(self, refusal: pb.Refusal) -> None:
         prefix = f"{refusal.steps:,} steps written earlier were not stored: "
@@ -165,7 +174,7 @@ class Outbox:
 
     def checkpoint(self) -> None:
         """Call this once `stamp` reaches `checkpoint_at`: at a first step, and when full."""
-        if self.stamp >= self._sealed + self.request_steps:
+        if self._closed or self.stamp >= self._sealed + self.request_steps:
             self.seal()
         else:
             self.checkpoint_at = self._sealed + self.request_steps
@@ -175,6 +184,8 @@ class Outbox:
     def seal(self, cut: list[int] | None = None) -> None:
         if self._lanes is None or (self.stamp == self._sealed and not cut):
             return
+        if self._closed:  # by another thread, while this call was under way
+            raise ReplayError("the client was closed")
         self._gather_items()
         parts = self._parts + [steps for source in self.sources if (steps := source._drain())]
         steps = Steps.concatenate(parts) if parts else None
@@ -207,13 +218,15 @@ class Outbox:
             by_stamp = np.full(self.stamp - self._sealed, np.nan)
             by_stamp[stamps[current] - self._sealed] = values[current]
             steps.priorities = by_stamp[steps.stamps - self._sealed]
-        awaited = [each for source in self.sources if (each := source._awaited()) is not None]
+        awaited = [source._awaited() for source in self.lagging]
         if not awaited:
             return None
         return LatePriorities(stamps[~current], values[~current], np.concatenate(awaited))
 
     def tick(self) -> bool:
         with self.lock:
+            if self._closed:
+                return False
             staged = self.stamp - self._sealed
             chunk_steps = self._chunk_rows * max(sum(each._width for each in self.sources), 1)
             if 0 < staged < chunk_steps and time.monotonic() < self._staged_since + _CHUNK_LINGER:
@@ -223,8 +236,10 @@ class Outbox:
 
     def flush(self, patience: Patience, closing: bool) -> None:
         with self.lock:
-            self.seal()
-            if closing:
-                self.seal([name for source in self.sources for name in source._abandon()])
+            if not self._closed:
+                self.seal()
+                if closing:
+                    self.seal([name for source in self.sources for name in source._abandon()])
+                    self._closed, self.checkpoint_at = True, 0
         if self._lanes is not None:
             self._lanes.wait_for_confirmation(patience)

@@ -122,4 +122,4 @@ class SingleWriter(Writer):
         return [self._name] if was_open else []
 
     def _idle(self) -> bool:
-        return not self._open and not self._recent
+        return not self._open

@@ -201,7 +201,7 @@ class VectorWriter(Writer):
         return names
 
     def _idle(self) -> bool:
-        return not (self._open.any() or self._restarting.any() or self._recent)
+        return not (self._open.any() or self._restarting.any())
 
 
 def _mixed(chosen: Array, these: list[bytes], others: list[bytes]) -> list[bytes]:

@@ -27,6 +27,9 @@ class Writer(abc.ABC):
         # Until the first step there may be no schema, and the first observation stands in for it.
         self._obs_nest: Nest | None = None
         self._obs: list[bytes] = []  # each field of what the next action will answer
+        if lag:
+            with outbox.lock:
+                outbox.lagging.add(self)  # type: ignore[arg-type]
 
     @abc.abstractmethod
     def reset(self, obs: Any, mask: Any = None) -> None:
@@ -64,9 +67,7 @@ class Writer(abc.ABC):
     def _abandon(self) -> list[int]:
         """Forgets the open episodes, whose steps must have been drained. Returns their names."""
 
-    def _awaited(self) -> Array | None:
-        if not self._lag:
-            return None
+    def _awaited(self) -> Array:
         return (np.array(self._recent, np.int64)[:, None] + np.arange(self._width)).reshape(-1)
 
     def _lagged(self, stamp: int) -> int | None:

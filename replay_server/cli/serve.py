@@ -41,7 +41,7 @@ def serve(
     ] = None,
     seed: Annotated[int | None, option("seed", "N", "Seeds the shards' draws.")] = None,
     data_dir: Annotated[
-        Path | None, option("data-dir", "DIR", "Keeps the tables across restarts.")
+        str | None, option("data-dir", "DIR", "Keeps the tables across restarts.")
     ] = None,
     fsync: Annotated[
         str | None, option("fsync", "WHEN", "When to sync to disk: second, always or never.")

@@ -6,7 +6,15 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+)
 
 from replay_client import TLS, InvalidInputError
 from replay_server import Table
@@ -21,7 +29,16 @@ def _locate(path: Path, info: ValidationInfo) -> Path:
     return Path(info.context or "", os.path.expanduser(path))  # noqa: PTH111 (never raises)
 
 
-Location = Annotated[Path, Field(strict=False), AfterValidator(_locate)]
+def _not_empty(value: Any) -> Any:
+    """It would become the current folder."""
+    if value == "":
+        raise ValueError("should be a path, or be left out")
+    return value
+
+
+Location = Annotated[
+    Path, Field(strict=False), BeforeValidator(_not_empty), AfterValidator(_locate)
+]
 
 
 class Settings(BaseModel):
@@ -143,4 +160,8 @@ def _merge_tables(*layers: Mapping[str, Mapping[str, Any]]) -> list[Table]:
 def _make_table(name: str, options: Mapping[str, Any]) -> Table:
     if "name" in options:
         raise InvalidInputError(f"tables.{name}: remove the key 'name', the heading gives it")
+    for key in options.keys() & Settings.model_fields.keys():
+        raise InvalidInputError(
+            f"tables.{name}: {key!r} is the server's setting: put it above the first [heading]"
+        )
     return Table(name, **options)

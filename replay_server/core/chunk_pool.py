@@ -48,6 +48,11 @@ class ChunkPool:
         shares: Array = (sizes + _OVERHEAD) / np.maximum(rows, 1)
         return shares
 
+    def alone(self, references: Array) -> Array:
+        """Whether each row has its chunk to itself."""
+        alone: Array = self._chunks["rows"][references >> _ROW_BITS] == 1
+        return alone
+
     def collect(self, references: list[Array]) -> tuple[Chunks, list[Array]]:
         """The chunks that these need, each once, and the references as row numbers into them."""
         flat = np.concatenate([[0], *(each.reshape(-1) for each in references)])

@@ -152,6 +152,8 @@ class TableShard:
         tail, spared = ring.tail, 1
         if self.unfinished and isinstance(store, EpisodeStore) and len(ring):
             spared += int(store.step[(ring.head - 1) % ring.slots + 1])
+        if self.unfinished and self.bytes > max_bytes:
+            max_bytes += self.unfinished.largest_bytes  # it may yet be refused as too large
         while self.bytes > max_bytes and len(ring) > spared:
             excess = int(len(ring) * (1 - max_bytes / self.bytes)) + 1
             self.evict_to(min(ring.tail + excess, ring.head - spared))

@@ -9,10 +9,14 @@ from replay_client.data.steps import TRUNCATED, Steps
 from replay_server.core.episodes import LINK_BYTES, Name, names_of
 from replay_server.core.store import Store
 
+_PIECE_BYTES = 1100  # its Python objects, which dwarf a piece of one small step
+_JOINED_PIECES = 32
+
 
 @dataclass
 class _Episode:
     pieces: list[Steps] = field(default_factory=list)  # one run each
+    loose: int = 0  # the last pieces, which are still as they came
     length: int = 0
     bytes: float = 0  # once stored, chunks included
 
@@ -21,14 +25,20 @@ class Unfinished:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.open: dict[Name, _Episode] = {}
-        self.steps = 0
+        self.steps = self._pieces = 0
         self._waiting_bytes = 0.0
         self.dropped = 0  # steps of episodes whose start never came here, or is gone
 
     @property
     def bytes(self) -> int:
         """Apart from chunks, which the store counts already."""
-        return self.steps * (self._store.ring.bytes_per_slot - LINK_BYTES)
+        rows = self.steps * (self._store.ring.bytes_per_slot - LINK_BYTES)
+        return rows + self._pieces * _PIECE_BYTES
+
+    @property
+    def largest_bytes(self) -> int:
+        sizes = (each.bytes + len(each.pieces) * _PIECE_BYTES for each in self.open.values())
+        return int(max(sizes, default=0))
 
     def too_large(self, steps: Steps, max_bytes: int) -> dict[Name, int]:
         """The episodes that these steps would grow past the shard's room, and their lengths."""
@@ -66,7 +76,7 @@ class Unfinished:
                 self._store.release(piece)
                 continue
             episode = self.open.setdefault(name, _Episode())
-            episode.pieces.append(piece)
+            self._extend(episode, piece)
             episode.length += length
             episode.bytes += added
             self.steps += length
@@ -84,21 +94,34 @@ class Unfinished:
         """What `add` would take to bring back all that waits here."""
         return [piece for episode in self.open.values() for piece in episode.pieces]
 
+    def _extend(self, episode: _Episode, piece: Steps) -> None:
+        episode.pieces.append(piece)
+        episode.loose += 1
+        self._pieces += 1
+        if episode.loose == _JOINED_PIECES:
+            episode.pieces[-episode.loose :] = [self._joined(episode.pieces[-episode.loose :], 0)]
+            self._pieces -= episode.loose - 1
+            episode.loose = 0
+
     def _take(self, name: Name, ending: int) -> Steps:
         episode = self.open.pop(name)
         self.steps -= episode.length
+        self._pieces -= len(episode.pieces)
         self._waiting_bytes -= episode.bytes
-        whole = Steps.concatenate(episode.pieces)
+        return self._joined(episode.pieces, ending)
+
+    def _joined(self, pieces: list[Steps], ending: int) -> Steps:
+        whole = Steps.concatenate(pieces)
         assert whole.runs is not None
-        if len(episode.pieces) > 1:
+        if len(pieces) > 1:
             # Each piece ends with the observation that the next begins with.
             repeats = np.cumsum(whole.runs["length"][:-1] + 1) - 1
             obs, rest = [rows[repeats] for rows in whole.obs], [rows[:0] for rows in whole.rest]
             self._store.release(Steps(0, obs, rest))
             whole.obs = [np.delete(rows, repeats, axis=0) for rows in whole.obs]
         run = whole.runs[:1].copy()
-        run["length"], run["ending"] = episode.length, ending
-        return Steps(episode.length, whole.obs, whole.rest, run)
+        run["length"], run["ending"] = whole.count, ending
+        return Steps(whole.count, whole.obs, whole.rest, run)
 
     def _bytes_by_run(self, steps: Steps) -> list[float]:
         assert steps.runs is not None
@@ -106,8 +129,12 @@ class Unfinished:
         sizes = lengths * float(store.ring.bytes_per_slot)
         for number in store.chunked:
             rows = lengths + (number < len(steps.obs))
-            shares = store.pool.bytes_of((steps.obs + steps.rest)[number])
-            sizes += np.add.reduceat(shares, np.cumsum(rows) - rows)
+            references, firsts = (steps.obs + steps.rest)[number], np.cumsum(rows) - rows
+            shares = store.pool.bytes_of(references)
+            sizes += np.add.reduceat(shares, firsts)
+            if number < len(steps.obs):  # a repeated observation goes, unless it shares a chunk
+                repeated = (steps.runs["start"] > 0) & store.pool.alone(references[firsts])
+                sizes -= shares[firsts] * repeated
         result: list[float] = sizes.tolist()
         return result
 

@@ -14,7 +14,7 @@ from replay_client import InvalidInputError, ReplayError
 from replay_client.cluster.addresses import split_address
 from replay_client.data.spec import table_named
 from replay_client.wire import replay_pb2 as pb
-from replay_client.wire.schemas import read_schema, write_schema
+from replay_client.wire.schemas import read_schema, write_schema, write_spec
 from replay_server.config import ShardConfig
 from replay_server.service.hosted import HostedTable
 from replay_server.service.pages import read_page
@@ -41,16 +41,12 @@ class Handlers:
         self._refusals = collections.OrderedDict()
 
     async def describe(self, request: pb.DescribeRequest, _: Context) -> pb.DescribeResponse:
-        names = [field.name for field in pb.TableSpec.DESCRIPTOR.fields]
-        specs = [table.spec for table in self._tables.values()]
         return pb.DescribeResponse(
             cluster=self._config.cluster,
             place=self._place,
             peers=self._config.peers,
             one_host=len({split_address(peer)[0] for peer in self._config.peers}) == 1,
-            tables=[
-                pb.TableSpec(**{name: getattr(spec, name) for name in names}) for spec in specs
-            ],
+            tables=[write_spec(table.spec) for table in self._tables.values()],
             alive=await self._peers.probe(request.probe[: len(self._config.peers)]),
         )
 
@@ -75,7 +71,9 @@ class Handlers:
                 f"table {table.spec.name!r} holds {own}, but this actor began with {schema}"
             )
         with table.connected(writer):
-            await context.write(await self._insert(table, writer, request, raw))
+            first = await self._insert(table, writer, request, raw)
+            first.spec.CopyFrom(write_spec(table.spec))
+            await context.write(first)
             async for raw in _requests(context):
                 request = pb.InsertRequest.FromString(raw)
                 await context.write(await self._insert(table, writer, request, raw))
@@ -101,11 +99,13 @@ class Handlers:
         table = None
         async for raw in _requests(context):
             request, response = pb.SampleRequest.FromString(raw), pb.SampleResponse()
-            table, start = table or self._open(request), time.perf_counter()
+            if table is None:
+                table = self._open(request)
+                response.spec.CopyFrom(write_spec(table.spec))
+            start = time.perf_counter()
             try:
                 if request.HasField("updates"):
-                    table.update(request.updates)
-                    await table.disk.confirm()
+                    await self._update(table, request.updates)
                     response.warning = table.disk.trouble
                 if request.HasField("draw"):
                     await table.draw(request.draw, response)
@@ -120,8 +120,7 @@ class Handlers:
         self, request: pb.UpdatePrioritiesRequest, _: Context
     ) -> pb.UpdatePrioritiesResponse:
         table, start = self._table(request.table), time.perf_counter()
-        stale = table.update(request.updates)
-        await table.disk.confirm()
+        stale = await self._update(table, request.updates)
         table.latencies["update"].add(time.perf_counter() - start)
         return pb.UpdatePrioritiesResponse(stale=stale)
 
@@ -158,8 +157,15 @@ class Handlers:
             await context.write(piece)
 
     async def gossip(self, request: pb.News, _: Context) -> pb.News:
-        self._peers.hear(request)
-        return self._peers.news()
+        return await self._peers.answer(request)
+
+    async def _update(self, table: HostedTable, updates: pb.Updates) -> int:
+        highest = table.state.priorities.highest
+        stale = table.update(updates)
+        await table.disk.confirm()
+        if table.state.priorities.highest > highest:
+            await self._peers.insist()
+        return stale
 
     def _table(self, name: str) -> HostedTable:
         return table_named(name, self._tables)

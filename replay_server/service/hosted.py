@@ -123,8 +123,13 @@ class HostedTable:
         self._grew(highest, inserted)
         if not refused:
             return None
-        room = f"room for {table.ring.slots:,} steps (capacity) and {state.max_bytes:,} bytes"
-        reason = self.spec.too_long(max(refused.values()), f"{room} (max_bytes)")
+        room = (
+            f"room for {table.ring.slots:,} steps and {state.max_bytes:,} bytes, by its share of "
+            f"capacity and max_bytes"
+        )
+        if others := len(table.open_episodes):
+            room += f", and its {others:,} other open episodes have to share those bytes"
+        reason = self.spec.too_long(max(refused.values()), room)
         return pb.Refusal(code=pb.Refusal.INVALID, reason=reason, steps=sum(refused.values()))
 
     def _grew(self, highest: float, inserted: int) -> None:
@@ -240,6 +245,7 @@ class HostedTable:
             priorities.highest = news.highest_priority
         inserted = sum(ledger.inserted)
         ledger.merge(news.inserted, news.sampled)
+        self.disk.record_ledger()
         self.gate.drew()
         if sum(ledger.inserted) > inserted:
             self.gate.grew()

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import hmac
 import logging
+import secrets
 import time
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
@@ -43,21 +45,42 @@ class Peers:
         self._stirred = {index: asyncio.Event() for index in others}
         self._heard = dict.fromkeys(others, time.monotonic())
         self._complaints: dict[int, set[str]] = {}  # since each last answered
+        self._silent: set[int] = set()  # those that let a call time out, and would again
+        self._password = secrets.token_bytes(16)
+        self._passwords: dict[int, bytes] = {}  # the others', as they last told them
 
     def stir(self) -> None:
         """There is news that should not wait for the next heartbeat."""
         for event in self._stirred.values():
             event.set()
 
-    def news(self) -> pb.News:
+    async def insist(self) -> None:
+        """With a seed, news must not race the next request, so wait until the others have it."""
+        if self._config.seed is not None:
+            await self.probe(self._stirred.keys() - self._silent)
+
+    async def answer(self, news: pb.News) -> pb.News:
+        self._check_cluster(news)
+        if news.sender in self._stirred:
+            self._passwords[news.sender] = news.password[: len(self._password)]
+        if hmac.compare_digest(news.quoted, self._password):
+            self._hear(news)
+        else:  # a first contact, or a client: ask the shard itself
+            await self.probe([news.sender])
+        return self._news()
+
+    def _news(self) -> pb.News:
         news = pb.News(cluster=self._config.cluster)
         for name, table in self._tables.items():
             table.tell(news.tables[name])
         return news
 
-    def hear(self, news: pb.News) -> None:
+    def _check_cluster(self, news: pb.News) -> None:
         if news.cluster != self._config.cluster:
             raise InvalidInputError("it is in another cluster: give all shards the same peers")
+
+    def _hear(self, news: pb.News) -> None:
+        self._check_cluster(news)
         for name, table in self._tables.items():
             if name in news.tables:
                 table.hear(news.tables[name])
@@ -99,16 +122,22 @@ class Peers:
                         await stirred.wait()
 
     async def _swap(self, index: int, gossip: Any) -> bool:
+        news = self._news()
+        news.sender, news.password = self._config.index, self._password
+        news.quoted = self._passwords.get(index, b"")
         try:
-            request = self.news().SerializeToString()
-            self.hear(await gossip(request, timeout=_CALL_TIMEOUT, metadata=self._access.metadata))
+            request = news.SerializeToString()
+            self._hear(await gossip(request, timeout=_CALL_TIMEOUT, metadata=self._access.metadata))
         except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                self._silent.add(index)
             self._note_failure(index, error)
             return False
         except InvalidInputError as error:
             self._complain(index, str(error))
             return False
         self._heard[index] = time.monotonic()
+        self._silent.discard(index)
         if self._complaints.pop(index, None):
             log.info("shard %d at %s answers again", index, self._config.peers[index])
         return True

@@ -1,7 +1,9 @@
 """Puts a shard together, and serves it."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from typing import Any
 
 import grpc
 import numpy as np
@@ -78,9 +80,16 @@ async def serving(config: ShardConfig) -> AsyncIterator[None]:
             options=[*_OPTIONS, ("grpc.max_allowed_incoming_connections", admission.sockets)],
         )
         _listen(server, config)
+        stack.push_async_callback(_stop, server, asyncio.all_tasks())
         await server.start()
-        stack.push_async_callback(server.stop, None)
         yield
+
+
+async def _stop(server: grpc.aio.Server, others: set[asyncio.Task[Any]]) -> None:
+    await server.stop(None)
+    # gRPC ends each handler a moment later, and logs a traceback for any that the loop cancels.
+    if handlers := asyncio.all_tasks() - others:
+        await asyncio.wait(handlers, timeout=1)
 
 
 def _listen(server: grpc.aio.Server, config: ShardConfig) -> None:

@@ -47,6 +47,21 @@ def test_a_signal_stops_every_shard_cleanly(send, number, capfd):
     assert capfd.readouterr().err == ""
 
 
+def test_a_stop_with_clients_connected_logs_no_error(capfd):
+    with serving("--port", 0) as server, Actor(server.address) as actor:
+        for table in ("uniform", "prioritized"):
+            actor.insert(table, 1)
+        actor.flush()
+        server.process.terminate()
+        assert server.process.wait(PATIENCE) == 0
+    assert "Traceback" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("flags", [("--data-dir", ""), ("--fsync", "always"), ("--salvage",)])
+def test_a_setting_that_would_quietly_keep_nothing_is_refused(flags):
+    assert "data_dir" in refusal("serve", "--port", 0, *flags)
+
+
 def test_a_data_directory_outlives_the_server(tmp_path):
     flags = ("--port", 0, "--data-dir", tmp_path, "--fsync", "always")
     with serving(*flags) as server, Actor(server.address) as actor:

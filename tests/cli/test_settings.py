@@ -116,6 +116,9 @@ def test_files_saved_on_windows_read_the_same(load, tmp_path):
         ('[[tables]]\nname = "pong"', ["tables"]),
         ("shards = 1\nport 80", ["replay.toml", "line 2"]),
         ("shards = 1".encode("utf-16"), ["replay.toml", "UTF-8"]),
+        ('data_dir = ""', ["data_dir", "left out"]),
+        ('[tables.pong]\nmax_bytes = "8Gi"', ["max_bytes", "8GB", "'8Gi'"]),
+        ("[tables.pong]\nshards = 2", ["'shards'", "above"]),
         ('token_file = "absent"', ["token file", "absent"]),
     ],
 )

@@ -330,3 +330,22 @@ def test_last_is_the_newest_transition(actor, learner, table, kind):
 def test_steps_arrive_without_a_flush(actor, learner, table):
     write_episode(actor.writer(table), 0, 3, ending=None)
     eventually(lambda: learner.info(table).size == 3)
+
+
+def test_lists_of_steps_are_rows_even_in_a_first_episode(table, actor, learner):
+    obs = np.arange(44.0).reshape(11, 4)
+    actor.insert_episode(table, episode(0, 10) | {"obs": {"x": list(obs)}})
+    actor.flush()
+    assert (learner.sample(table, 1, view=Episodes()).data["obs"]["x"] == obs).all()
+
+
+@pytest.mark.parametrize("rows", [list(np.eye(4)), [{"x": np.zeros(4)}] * 4])
+def test_a_list_that_could_be_steps_or_fields_is_refused(table, actor, rows):
+    with raises_naming(InvalidInputError, "obs", "np.stack", "tuple"):
+        actor.insert_episode(table, episode(0, 3) | {"obs": rows})
+
+
+def test_a_first_batch_with_a_list_of_alike_fields_says_how_it_was_read(table, actor, caplog):
+    actor.insert_batch(table, {"rows": list(np.zeros((10, 4))), "pair": (np.ones(4), np.ones(4))})
+    [warning] = caplog.messages
+    assert warning.startswith("item['rows'] is a list")

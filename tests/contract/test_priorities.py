@@ -264,3 +264,19 @@ def test_a_key_is_never_used_twice(server, learner, table):
         with Actor(server.address) as actor:
             keys.extend(fill(actor, learner, table, [1] * 6))
     assert len(set(keys)) == 30
+
+
+@pytest.mark.layouts(3)
+@pytest.mark.table(kind="prioritized", alpha=1, epsilon=0)
+def test_after_a_learners_flush_every_shard_knows_its_highest_priority(table, actor, learner):
+    actor.insert(table, 0)
+    actor.flush()
+    keys = learner.sample(table, 1).keys
+    for highest in range(2, 12):
+        learner.update_priorities(table, keys, [highest])
+        learner.flush()
+        actor.insert_batch(table, np.full(3, highest))
+        actor.flush()
+    batch = learner.sample(table, 2000)
+    masses = np.where(batch.data == 0, 11, batch.data)
+    assert batch.probabilities == pytest.approx(masses / (11 + 3 * sum(range(2, 12))))

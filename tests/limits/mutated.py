@@ -126,6 +126,8 @@ async def _check(data):
         method, sound = calls[data[1] % len(calls)]
         if method not in ("insert", "declare"):
             await handlers.insert(Stream(each.SerializeToString() for each in calls[0][1]))
+        if method == "gossip":
+            sound[0].quoted = peers._password
         raws = _mutated(sound, data[2:])
         async with peers.gossiping({"t": served}):
             with contextlib.suppress(ReplayError, DecodeError):

@@ -17,7 +17,7 @@ from replay_server.core import state
 from replay_server.service import admission, screening
 from tests.core import twin
 from tests.storage.inline import Traffic, hosted
-from tests.support import ROOT, episode, raises_naming
+from tests.support import PATIENCE, ROOT, episode, raises_naming
 
 pytestmark = pytest.mark.layouts(1)
 
@@ -182,3 +182,20 @@ def test_the_docs_state_every_limit():
     for module in (limits, admission, screening, state):
         for name, value in vars(module).items():
             assert not name.startswith("MAX_") or value in stated, name
+
+
+@pytest.mark.layouts(3)
+@pytest.mark.table(kind="prioritized", alpha=1, epsilon=0, samples_per_insert=1)
+def test_a_client_cannot_pass_for_a_shard(server, table, actor, learner):
+    with calls(server.address) as methods:
+        lies = pb.News.Table(highest_priority=1e9, inserted=[2**62] * 3, sampled=[0] * 3)
+        cluster = methods["Describe"](b"").cluster
+        news = pb.News(cluster=cluster, tables={table: lies}, sender=1, password=b"mine")
+        heard = methods["Gossip"](news.SerializeToString())
+    assert not heard.password
+    assert heard.tables[table] == pb.News.Table(
+        highest_priority=1, inserted=[0] * 3, sampled=[0] * 3
+    )
+    actor.insert_batch(table, np.arange(3))
+    actor.flush(PATIENCE)
+    assert learner.sample(table, 9).probabilities == pytest.approx(1 / 3)

@@ -83,3 +83,34 @@ def test_an_episode_too_large_is_refused_and_evicts_nothing(
     actor.insert_episode(table, noisy_episode(0, 10))
     actor.flush()
     assert actor.info(table).size == 110
+
+
+@pytest.mark.layouts(1)
+@pytest.mark.table(kind="episodic", max_bytes=MAX_BYTES)
+def test_an_episode_that_grows_too_large_evicts_nothing_while_others_finish(actor, table):
+    for first in range(0, 100, 5):
+        actor.insert_episode(table, noisy_episode(first, 5))
+    writer = actor.writer(table)
+    writer.reset(NOISE[0])
+    with raises_naming(InvalidInputError, "too large", "max_bytes"):
+        for step in range(1, 200):
+            writer.step(0, NOISE[step], 0, False, False)
+            if step == 100:
+                actor.insert_episode(table, noisy_episode(0, 1))
+            actor.flush()
+    info = actor.info(table)
+    assert (info.size, info.evicted) == (101, 0)
+
+
+@pytest.mark.layouts(1)
+@pytest.mark.table(kind="episodic")
+@pytest.mark.parametrize("width", [16, 4000])
+def test_an_episode_that_comes_a_step_at_a_time_stays_small_and_whole(actor, learner, table, width):
+    writer, steps = actor.writer(table), 100
+    writer.reset(NOISE[0, :width])
+    for step in range(1, steps + 1):
+        held = actor.info(table).bytes
+        writer.step(0, NOISE[step, :width], 0, step == steps, False)
+        actor.flush()
+    assert steps * width < held < steps * (1.2 * width + 200)
+    assert (learner.sample(table, 1).data["obs"] == NOISE[: steps + 1, :width]).all()
