@@ -1,7 +1,7 @@
 """Ape-X DQN: actors explore at different rates, and give each step its first priority.
 
 python examples/apex_dqn.py
-python examples/apex_dqn.py --atari Pong --steps 10000000
+python examples/apex_dqn.py --atari Pong --steps 10000000 --log-every 10000
 """
 
 import argparse
@@ -23,11 +23,11 @@ from replay_client import Actor, Anneal, Learner, ReplayTimeoutError, Transition
 from replay_client.integrations.torch import to_torch
 from replay_server import Server, Table
 
-# The ratio keeps a few actors from outrunning a learner with which they share their cores.
-TABLE = Table("apex", "prioritized", 1_000_000, min_size=1000, samples_per_insert=16)
-BATCH_SIZE, N_STEP, GAMMA = 128, 5, 0.99
+DRAWS_PER_STEP = 4  # keeps actors from outrunning a learner with which they share their cores
+TABLE = Table("apex", "prioritized", 1_000_000, min_size=1000, samples_per_insert=DRAWS_PER_STEP)
+BATCH_SIZE, N_STEP, GAMMA = 128, 3, 0.99
 ENVS_PER_ACTOR, ATARI_STACK = 8, 4
-TARGET_EVERY, PUBLISH_EVERY = 50, 25  # updates
+PUBLISH_EVERY = 25  # updates
 FETCH_EVERY = 20  # an actor's calls
 
 
@@ -35,9 +35,9 @@ def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Ape-X DQN")
     parser.add_argument("--address", help="a server with the table 'apex'; by default, start one")
     parser.add_argument("--atari", nargs="?", const="Pong", metavar="GAME", help="not CartPole")
-    parser.add_argument("--steps", type=int, default=64_000, help="over all actors")
+    parser.add_argument("--steps", type=int, default=96_000, help="over all actors")
     parser.add_argument("--actors", type=int, default=2)
-    parser.add_argument("--log-every", type=int, default=400, help="updates")
+    parser.add_argument("--log-every", type=int, default=200, help="updates")
     parser.add_argument("--device", default="cpu", help="the learner's")
     parser.add_argument("--seed", type=int, default=1)
     return parser.parse_args(argv)
@@ -74,6 +74,8 @@ class QNetwork(nn.Module):
         self.torso = nn.Sequential(*layers)
         self.value = nn.Linear(width, 1)
         self.advantage = nn.Linear(width, int(envs.single_action_space.n))
+        if not atari:  # start from the value of never falling, and learn only where that is wrong
+            nn.init.constant_(self.value.bias, 1 / (1 - GAMMA))
 
     def forward(self, obs: Tensor) -> Tensor:
         features = self.torso(obs * self.scale)
@@ -162,7 +164,10 @@ def learn(args: argparse.Namespace, address: str, learner: Learner) -> None:
     envs = make_envs(args, 1 if args.atari else 10)
     network = QNetwork(envs, args.atari).to(args.device)
     target = copy.deepcopy(network)
-    optimizer = torch.optim.Adam(network.parameters(), 1e-4 if args.atari else 1e-3, fused=True)
+    learning_rate, target_every = (1e-4, 2500) if args.atari else (1e-3, 10)
+    optimizer = torch.optim.Adam(network.parameters(), learning_rate, fused=True)
+    planned = args.steps * DRAWS_PER_STEP // BATCH_SIZE + 1  # updates
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.02, planned)
     learner.publish(network.state_dict())
     updates, steps_before = 0, learner.info(TABLE.name).inserted
 
@@ -185,7 +190,7 @@ def learn(args: argparse.Namespace, address: str, learner: Learner) -> None:
         )
 
     view = Transitions(N_STEP, GAMMA, frame_stack=ATARI_STACK if args.atari else 1)
-    beta = Anneal(0.4, 1.0, steps=max(args.steps // 8, 1))
+    beta = Anneal(0.4, 1.0, steps=planned)
     batches = learner.batches(TABLE.name, BATCH_SIZE, view=view, beta=beta, timeout=1)
     while any(actor.is_alive() for actor in actors):
         try:
@@ -197,10 +202,11 @@ def learn(args: argparse.Namespace, address: str, learner: Learner) -> None:
         optimizer.zero_grad()
         (batch.weights * losses).mean().backward()
         optimizer.step()
+        schedule.step()
         learner.update_priorities(TABLE.name, batch.keys, errors)
 
         updates += 1
-        if updates % TARGET_EVERY == 0:
+        if updates % target_every == 0:
             target.load_state_dict(network.state_dict())
         if updates % PUBLISH_EVERY == 0:
             learner.publish(network.state_dict())

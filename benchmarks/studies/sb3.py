@@ -5,6 +5,7 @@ python -m benchmarks.studies.sb3
 
 import argparse
 import contextlib
+import itertools
 import statistics
 import sys
 import time
@@ -14,6 +15,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+import psutil
 import torch
 from matplotlib.figure import Figure
 from stable_baselines3 import SAC
@@ -103,10 +105,20 @@ def cost(loops: int) -> str:
         for name, kind in BUFFERS.items():
             buffer = kind(10_000, space, gymnasium.spaces.Discrete(4), "cpu")
             with buffer if isinstance(buffer, sb3.ReplayBuffer) else contextlib.nullcontext():
-                times = list(_timed_loops(buffer, _observations(space), adds, batch_size, loops))
-            medians = [statistics.median(each) * 1e6 for each in zip(*times, strict=True)]
-            rows.append([title, name, *(f"{figure(each)} µs" for each in medians)])
-    return table(["Loop", "Buffer", "One add", "One sample"], rows)
+                timed = _timed_loops(buffer, _observations(space), adds, batch_size)
+                next(timed)  # which starts the server
+                before = _cpu_seconds()
+                times = list(itertools.islice(timed, loops))
+                cpu = (_cpu_seconds() - before) / loops
+            seconds = [*map(statistics.median, zip(*times, strict=True)), cpu]
+            rows.append([title, name, *(f"{figure(each * 1e6)} µs" for each in seconds)])
+    return table(["Loop", "Buffer", "One add", "One sample", "CPU time of a loop"], rows)
+
+
+def _cpu_seconds() -> float:
+    """Of this process and its server."""
+    servers = [child.cpu_times() for child in psutil.Process().children()]
+    return time.process_time() + sum(each.user + each.system for each in servers)
 
 
 def _observations(space: gymnasium.spaces.Box) -> Array:
@@ -117,10 +129,10 @@ def _observations(space: gymnasium.spaces.Box) -> Array:
 
 
 def _timed_loops(
-    buffer: buffers.ReplayBuffer, observations: Array, adds: int, batch_size: int, loops: int
+    buffer: buffers.ReplayBuffer, observations: Array, adds: int, batch_size: int
 ) -> Iterator[tuple[float, float]]:
     action, reward, done, step = np.zeros(1, np.int64), np.ones(1), np.zeros(1, bool), 0
-    for _ in range(loops):
+    while True:
         start = time.perf_counter()
         for _ in range(adds):
             step = (step + 1) % (len(observations) - 1)

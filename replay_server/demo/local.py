@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 
 from replay_client import ReplayError
@@ -22,15 +23,13 @@ def run(actors: int, seed: int, seconds: int, steps: int | None) -> None:
     tables = [Table(name, **each) for name, each in options.items()]
     with Server(tables, shards=2, seed=seed) as server, contextlib.ExitStack() as stack:
         print(f"Two shards serve at {','.join(server.addresses)}.", flush=True)
-        players = []
-        for number in range(1, actors + 1):
-            actor = stack.enter_context(_start("actor", server, seed=seed * actors + number))
-            stack.callback(actor.kill)
-            players.append(actor)
-        learner = _start("learner", server, seed=seed, seconds=seconds, steps=steps)
-        stack.enter_context(learner)
-        stack.callback(learner.terminate)  # Not killed: it has to give the cursor back.
-
+        players = [
+            stack.enter_context(_running("actor", server, seed=seed * actors + number))
+            for number in range(1, actors + 1)
+        ]
+        learner = stack.enter_context(
+            _running("learner", server, seed=seed, seconds=seconds, steps=steps)
+        )
         while learner.returncode is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 learner.wait(timeout=0.5)
@@ -39,7 +38,10 @@ def run(actors: int, seed: int, seconds: int, steps: int | None) -> None:
                     raise ReplayError(f"{name} ended with status {process.returncode}")
 
 
-def _start(module: str, server: Server, **options: int | None) -> subprocess.Popen[bytes]:
+@contextlib.contextmanager
+def _running(
+    module: str, server: Server, **options: int | None
+) -> Iterator[subprocess.Popen[bytes]]:
     flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
     # Variables that are set for a real server would point the clients away from this one.
     inherited = {
@@ -48,9 +50,15 @@ def _start(module: str, server: Server, **options: int | None) -> subprocess.Pop
     # The child inherits the mask. So Ctrl-C reaches only this process, which ends all in order.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
-        return subprocess.Popen(
+        process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-m", f"replay_server.demo.{module}", *flags],
             env=inherited | _ONE_THREAD | {"REPLAY_ADDRESS": server.address},
         )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    try:
+        yield process
+    finally:
+        # The learner has to give the cursor back. An actor would try to flush, against the ratio.
+        process.send_signal(signal.SIGTERM if module == "learner" else signal.SIGKILL)
+        process.wait()

@@ -12,12 +12,14 @@ import numpy as np
 import psutil
 import pytest
 import yaml
+from typer.testing import CliRunner
 
 from replay_client import Learner
+from replay_server.cli import app
 from replay_server.demo import EXPERIENCE, VIEW
 from replay_server.demo.actor import Step, n_step_errors
 from replay_server.demo.network import action_values, errors_and_gradient, initial_parameters
-from tests.cli.command import COMMAND, environment, output, refusal, serving
+from tests.cli.command import COMMAND, environment, output, serving
 from tests.support import PATIENCE, ROOT, eventually
 
 NO_TIME_LIMIT = ("--seconds", "3600")  # Tests count steps, which a busy machine doesn't change.
@@ -86,10 +88,11 @@ def test_a_short_run_uses_every_kind_of_table_on_both_shards():
     assert 8 <= final_return(printed) <= 500
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["--seed=-1", "--actors=0", "--seconds=0", "--steps=0"])
 def test_a_bad_option_is_refused_by_name(flag):
-    assert flag.split("=")[0] in refusal("demo", flag)
+    result = CliRunner().invoke(app, ["demo", flag])
+    assert result.exit_code == 2
+    assert flag.split("=")[0] in result.output
 
 
 @pytest.mark.slow

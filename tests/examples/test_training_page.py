@@ -1,0 +1,25 @@
+"""The Python in docs/training.md runs as shown."""
+
+import numpy as np
+import pytest
+
+from tests.support import ROOT, episode, python_blocks, run_blocks
+
+pytestmark = [pytest.mark.torch, pytest.mark.layouts(2), pytest.mark.table(kind="prioritized")]
+
+
+def test_the_page_trains_a_network_and_hands_it_to_an_actor(actor, learner, table):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    # Waves, whose discounted sums a linear network can learn exactly.
+    obs = np.float32(np.sin(np.arange(101)[:, None] * [1, 1, 2, 2] + [0, 1.5, 0, 1.5]))
+    actor.insert_episode(
+        table, episode(0, 100, terminated=False) | {"obs": obs, "reward": obs[:-1, 0]}
+    )
+    actor.flush()
+    blocks = python_blocks(ROOT / "docs" / "training.md")
+    names = run_blocks(blocks, actor=actor, learner=learner, table=table)
+
+    torch.testing.assert_close(names["policy"].state_dict(), names["network"].state_dict())
+    assert names["errors"].abs().mean() < 0.1
+    assert np.ptp(learner.sample(table, 64).probabilities) > 0
