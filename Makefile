@@ -21,7 +21,10 @@ help:
 demo: $(VENV)/extra-demo
 	$(BIN)/replay-server demo
 
+# The tests start hundreds of processes, which would each compile the source where Python is told
+# to write no bytecode.
 test: $(VENV)/extra-test
+	$(BIN)/python -m compileall -q replay_client replay_server tests/support
 	$(BIN)/pytest -n 2 --dist loadfile -m "not torch and not slow and not netns"
 
 bench: $(VENV)/extra-bench

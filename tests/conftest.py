@@ -24,7 +24,6 @@ SEED = 7
 def pytest_configure(config):
     config.addinivalue_line("markers", "table(**options): the options of the test's own table")
     config.addinivalue_line("markers", "layouts(*layouts): shard counts, or 'peers', to run on")
-    config.addinivalue_line("markers", "torch: needs PyTorch")
 
 
 def pytest_generate_tests(metafunc):

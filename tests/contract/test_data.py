@@ -162,6 +162,7 @@ def test_an_item_of_20_megabytes(actor, learner, table):
 
 
 @pytest.mark.table(capacity=300)
+@pytest.mark.slow
 def test_a_batch_of_300_megabytes(actor, learner, table):
     rows = random_bits("u8", (125_000,)) + np.arange(300, dtype="u8")[:, None]
     actor.insert_batch(table, (np.arange(300), rows))

@@ -175,8 +175,11 @@ class TableAgainstTwin(RuleBasedStateMachine):
     def trim(self, share):
         limit, newest = int(self.table.bytes * share), self.twin.rows[-1]
         spared = newest.episode.length if self.kind == "episodic" else 1
-        assert self.table.trim(limit) == (share < 1 and len(self.twin.held) > spared)
-        assert self.table.bytes <= limit or self.state.size == spared
+        # The largest open episode evicts nothing, since it may yet be refused.
+        allowed = limit + (self.table.unfinished.largest_bytes if self.kind == "episodic" else 0)
+        must_evict = self.table.bytes > allowed and len(self.twin.held) > spared
+        assert self.table.trim(limit) == must_evict
+        assert self.table.bytes <= allowed or self.state.size == spared
         assert self.state.size >= spared
         self.twin.evict_to(self.state.evicted)
 
