@@ -65,6 +65,7 @@ def test_repeated_batches_lost_steps_and_ignored_updates_are_caught():
         checks.check_favoured(STEPS[:2], itertools.repeat(STEPS))
 
 
+@pytest.mark.slow
 def test_a_tiny_run_writes_its_figures_and_chart(tmp_path):
     workloads = ["vector-steps", "vector-batches", "vector-prioritized"]
     options = "--contenders ours --rounds 2 --seconds 0.05 --steps 10000"

@@ -70,6 +70,7 @@ def test_a_data_directory_outlives_the_server(tmp_path):
         assert learner.last("uniform", timeout=PATIENCE) == 42
 
 
+@pytest.mark.slow
 def test_peers_listen_at_their_own_entries():
     peers = [f"127.0.0.1:{port}" for port in free_ports(2)]
     with (
@@ -90,6 +91,7 @@ def test_a_token_file_locks_the_server(tmp_path):
         assert "uniform" in output(*info, "--token-file", token, REPLAY_TOKEN="wrong")
 
 
+@pytest.mark.slow
 def test_mutual_tls_admits_only_clients_with_a_certificate(tmp_path):
     authority = trustme.CA()
     leaf = authority.issue_cert("127.0.0.1")

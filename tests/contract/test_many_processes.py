@@ -3,6 +3,7 @@
 import contextlib
 
 import numpy as np
+import pytest
 
 from replay_client import Episodes, Learner
 from replay_server import Server, Table
@@ -63,6 +64,7 @@ def run_together(address):
         return sum(int(process.stdout.read()) for process in processes[ACTORS:])
 
 
+@pytest.mark.slow
 def test_every_item_is_stored_once():
     tables = [Table("items"), Table("ranked", "prioritized"), Table("episodes", "episodic")]
     with Server(tables, shards=3, seed=0) as server, Learner(server.address, seed=0) as learner:
