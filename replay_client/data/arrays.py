@@ -17,6 +17,10 @@ Rows = NDArray[np.uint8]  # [rows, bytes of a row]: how shards see every field
 ITEM_SIZES = {"bfloat16": 2} | {
     np.dtype(code).name: np.dtype(code).itemsize for code in "?bhiqBHIQefdFD"
 }
+DTYPE_ADVICE = (
+    "A table's first insert fixes its dtypes: give that one the dtype that you need, such as 0.0 "
+    "or np.float32(0) rather than 0"
+)
 
 
 @functools.cache
@@ -45,6 +49,10 @@ def as_array(value: Any, where: str) -> Array:
         # Whoever has a tensor has imported torch.
         if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
             value = _from_torch(value, where)
+        elif hasattr(value, "state_dict"):
+            raise InvalidInputError(
+                f"{where}: expected arrays, got {type(value).__name__}: pass its .state_dict()"
+            )
         if isinstance(value, np.ma.MaskedArray):
             raise InvalidInputError(f"{where}: a masked array would lose its mask; use .filled()")
         try:
@@ -88,8 +96,7 @@ def cast(array: Array, dtype: np.dtype[Any], where: str) -> Array:
     if lost.any():
         raise InvalidInputError(
             f"{where}: expected {dtype.name}, got {array.dtype.name} {array[lost].flat[0]}, which "
-            f"{dtype.name} can't hold. A table's first insert fixes its dtypes: give that one "
-            f"the dtype that you need, such as 0.0 or np.float32(0) rather than 0"
+            f"{dtype.name} can't hold. {DTYPE_ADVICE}"
         )
     return result
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from replay_client import Anneal, Batch, InvalidInputError, Learner, limits
-from replay_client.data.arrays import name_of
+from replay_client.data.arrays import Array, as_array, name_of
 from replay_client.integrations._extras import needs_extra
 from replay_client.views import View
 
@@ -25,17 +25,31 @@ def to_torch(nest: Any, device: "torch.device | str | int" = "cpu") -> Any:
     On the CPU they share the arrays' memory. A copy to a GPU is pinned, and does not block.
     """
     try:
-        target = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise InvalidInputError(f"device: can't use {device!r} ({error})") from None
-    return _map_leaves(functools.partial(_tensor_on, target), nest)
+        return _map_leaves(functools.partial(_tensor_on, torch.device(device)), nest)
+    except Exception:
+        _check_device(device)  # other errors, such as a full GPU's, keep their own types
+        raise
+
+
+def _check_device(device: "torch.device | str | int") -> None:
+    try:
+        torch.empty(0, device=torch.device(device))
+    except Exception as error:  # each backend has its own type for being absent
+        cause = str(error).partition("\n")[0]
+        raise InvalidInputError(f"device: can't use {device!r} ({cause})") from None
+
+
+def _from_array(array: Array) -> torch.Tensor:
+    try:
+        if name_of(array.dtype) == "bfloat16":
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
+    except ValueError as error:  # such as negative strides
+        raise InvalidInputError(f"to_torch: {error}") from None
 
 
 def _tensor_on(device: torch.device, leaf: Any) -> torch.Tensor:
-    if isinstance(leaf, np.ndarray) and name_of(leaf.dtype) == "bfloat16":
-        tensor = torch.from_numpy(leaf.view(np.int16)).view(torch.bfloat16)
-    else:
-        tensor = leaf if isinstance(leaf, torch.Tensor) else torch.from_numpy(np.asarray(leaf))
+    tensor = leaf if isinstance(leaf, torch.Tensor) else _from_array(as_array(leaf, "to_torch"))
     if device.type == "cuda" and tensor.is_cpu:
         # Pinning copies, so the array may be overwritten while the transfer is under way.
         return tensor.pin_memory().to(device, non_blocking=True)

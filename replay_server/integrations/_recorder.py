@@ -10,8 +10,21 @@ from replay_client import InvalidInputError, Writer
 from replay_client.data.arrays import Array, as_rows
 from replay_client.data.schema import Nest, unflatten
 
-_SAME_STEP_KEYS = {"final_obs", "final_observation"}
+_SAME_STEP_KEYS = ("final_obs", "final_observation", "terminal_observation")
 _TIMEOUT = "TimeLimit.truncated"
+_LEAVE_OUT = (
+    "Gymnasium's vector environments by default spend the step after an ending on a reset, which "
+    "is no real step. To leave these out, make the buffer with autoreset='next_step' and give add "
+    "the truncations"
+)
+_RESET_SEEN = (
+    "an episode ended, and the next transition starts from its last observation with no reward. "
+    f"{_LEAVE_OUT}"
+)
+_RESETS_UNSEEN = (
+    f"the buffer can't tell whether it is storing resets. {_LEAVE_OUT}. If your environments "
+    "reset in the step that ends an episode, or when you call reset, say autoreset='same_step'"
+)
 
 
 class Added(NamedTuple):
@@ -32,18 +45,31 @@ class Recorder:
     observations, and a reset that nobody reported still ends its episode.
     """
 
-    def __init__(self, writer: Writer, nest: Nest, n_envs: int, skips_resets: bool) -> None:
-        self._writer, self._nest, self._skips_resets = writer, nest, skips_resets
+    def __init__(self, writer: Writer, nest: Nest, n_envs: int, autoreset: str | None) -> None:
+        self._writer, self._nest, self._autoreset = writer, nest, autoreset
         self._seen: list[Array] = []  # the bytes of the last `next_obs`
         self._closed = np.ones(n_envs, bool)  # where the writer needs a reset
         self._awaiting_reset: Array | None = None
+        self._warned = False
 
-    def write(self, added: Added, infos: Any) -> None:
+    def write(self, added: Added, infos: Any, has_truncations: bool) -> None:
+        skips_resets = self._autoreset == "next_step"
+        if skips_resets and (key := _same_step_key(infos)):
+            raise InvalidInputError(
+                f"infos has {key!r}, so these environments reset in the step that ends an episode, "
+                f"and autoreset='next_step' would leave out real steps: use autoreset='same_step'"
+            )
+        may_reset_later = isinstance(infos, Mapping) and not _same_step_key(infos)
+        # A reset after a time limit that nobody reported looks like any step without reward.
+        if may_reset_later and self._autoreset is None and not has_truncations:
+            self._warn_once(_RESETS_UNSEEN)
+
         jumped = np.zeros_like(self._closed)
         for array, seen in zip(added.obs, self._seen, strict=False):
             jumped |= (as_rows(array) != seen).any(axis=1)
-        if self._awaiting_reset is not None:
-            _warn_of_stored_resets(self._awaiting_reset & ~jumped & (added.reward == 0))
+        awaiting = self._awaiting_reset
+        if awaiting is not None and (awaiting & ~jumped & (added.reward == 0)).any():
+            self._warn_once(_RESET_SEEN)
         if (starting := jumped | self._closed).any():
             self._writer.reset(unflatten(self._nest, iter(added.obs)), starting)
             self._closed = starting  # they start again if this step is refused
@@ -52,20 +78,20 @@ class Recorder:
 
         self._seen = [as_rows(array).copy() for array in added.next_obs]
         ended = added.terminated | added.truncated
-        self._closed = ended & (not self._skips_resets)
-        resets_later = isinstance(infos, Mapping) and not infos.keys() & _SAME_STEP_KEYS
-        self._awaiting_reset = self._closed if resets_later and self._closed.any() else None
+        self._closed = ended & (not skips_resets)
+        self._awaiting_reset = self._closed if may_reset_later and self._closed.any() else None
+
+    def _warn_once(self, message: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(message, stacklevel=4)
 
 
-def _warn_of_stored_resets(suspects: Array) -> None:
-    if suspects.any():
-        warnings.warn(
-            "an episode ended, and the next transition starts from its last observation with no "
-            "reward. That is how Gymnasium's vector environments reset by default, and it is no "
-            "real step. To leave these out, make the buffer with autoreset='next_step' and give "
-            "add the truncations",
-            stacklevel=4,
-        )
+def _same_step_key(infos: Any) -> str | None:
+    """A key that only environments which reset in an episode's last step put in their infos."""
+    each = infos if isinstance(infos, list | tuple) else [infos]
+    dicts = (info for info in each if isinstance(info, Mapping))
+    return next((key for info in dicts for key in _SAME_STEP_KEYS if key in info), None)
 
 
 def timeouts(infos: Any, n_envs: int) -> Any:

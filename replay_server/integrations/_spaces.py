@@ -5,12 +5,17 @@ from typing import Any
 import numpy as np
 
 from replay_client import InvalidInputError
-from replay_client.data.arrays import Array, as_array
+from replay_client.data.arrays import DTYPE_ADVICE, Array, as_array
 from replay_client.data.schema import Branch, Field, Nest, child_path, leaves, unflatten
 from replay_client.integrations._extras import needs_extra
 
 with needs_extra("gymnasium"):
     from gymnasium import spaces
+
+_DTYPE_ADVICE = (
+    "In this buffer the spaces fix the dtypes of observations and actions, rewards are float32, "
+    "and endings are bool"
+)
 
 
 def observation_nest(space: Any, path: str = "obs") -> Nest:
@@ -22,7 +27,10 @@ def observation_nest(space: Any, path: str = "obs") -> Nest:
 
 def action_field(space: Any) -> Field:
     field = _field(space, "action")
-    return Field(field.path, "float32", field.shape) if field.dtype == "float64" else field
+    # Even for a Box of integers, agents store fractions: their actions scaled to [-1, 1].
+    if isinstance(space, spaces.Box) and field.dtype != "float16":
+        return Field(field.path, "float32", field.shape)
+    return field
 
 
 def _field(space: Any, path: str) -> Field:
@@ -45,7 +53,14 @@ def column(field: Field, value: Any, n_envs: int) -> Array:
                 f"got {array.shape}"
             )
         array = array.reshape(shape)
-    return field.conform(array, (n_envs,))
+    return conformed(field, array)
+
+
+def conformed(field: Field, rows: Array) -> Array:
+    try:
+        return field.conform(rows, rows.shape[:1])
+    except InvalidInputError as error:
+        raise InvalidInputError(str(error).replace(DTYPE_ADVICE, _DTYPE_ADVICE)) from None
 
 
 def columns(nest: Nest, value: Any, n_envs: int) -> list[Array]:
@@ -57,6 +72,6 @@ def as_sampled(nest: Nest, value: Any, index: Any = None) -> Any:
     arrays = []
     for field, leaf in leaves(nest, value):
         picked = leaf if index is None else leaf[index]
-        array = field.conform(picked, picked.shape[:1])  # others may have filled the table
+        array = conformed(field, picked)  # others may have filled the table
         arrays.append(array if field.shape else array[:, None])
     return unflatten(nest, iter(arrays))

@@ -52,7 +52,7 @@ class ReplayBuffer:
         *,
         n_steps: int = 1,
         gamma: float | None = None,
-        autoreset: Literal["same_step", "next_step"] = "same_step",
+        autoreset: Literal["same_step", "next_step"] | None = None,
         address: str | Sequence[str] | None = None,
         table: str = "uniform",
     ) -> None:
@@ -64,7 +64,7 @@ class ReplayBuffer:
         if gamma is None and self.n_steps > 1:
             raise InvalidInputError(f"n_steps={n_steps} needs gamma too: give the agent's own")
         self.gamma = None if gamma is None else limits.real_number("gamma", gamma, 0, 1)
-        if autoreset not in ("same_step", "next_step"):
+        if autoreset not in (None, "same_step", "next_step"):
             raise InvalidInputError(
                 f"autoreset must be 'same_step' or 'next_step'; got {autoreset!r}"
             )
@@ -73,7 +73,7 @@ class ReplayBuffer:
         self.device = _resolved(device)
         self._obs = _spaces.observation_nest(observation_space)
         self._action = _spaces.action_field(action_space)
-        self._skips_resets = autoreset == "next_step"
+        self._autoreset = autoreset
         self._address = None if address is None else parse_addresses(address)
         self._table, self._adds, self._closed = table, 0, False
         self._lock = threading.RLock()
@@ -91,11 +91,11 @@ class ReplayBuffer:
         truncated: Any = None,
     ) -> None:
         """One transition of each environment. It is checked and copied before this returns."""
-        n_envs = self.n_envs
+        n_envs, has_truncations = self.n_envs, truncated is not None
         terminated = _spaces.column(_DONE, done, n_envs)
-        if truncated is not None:
+        if has_truncations:
             truncated = _spaces.column(_TRUNCATED, truncated, n_envs)
-        elif self._skips_resets:
+        elif self._autoreset == "next_step":
             raise InvalidInputError(
                 "with autoreset='next_step', add needs the truncations, after infos"
             )
@@ -117,10 +117,10 @@ class ReplayBuffer:
                 writer = self._connected().actor.writer(
                     self._table,
                     num_envs=n_envs,
-                    autoreset="next_step" if self._skips_resets else "disabled",
+                    autoreset="next_step" if self._autoreset == "next_step" else "disabled",
                 )
-                self._recorder = Recorder(writer, self._obs, n_envs, self._skips_resets)
-            self._recorder.write(added, infos)
+                self._recorder = Recorder(writer, self._obs, n_envs, self._autoreset)
+            self._recorder.write(added, infos, has_truncations)
             self._adds += 1
 
     def sample(self, batch_size: int) -> ReplayBufferSamples:
@@ -219,7 +219,7 @@ class ReplayBuffer:
         )
 
     def _flat(self, actions: Array) -> Array:
-        return self._action.conform(actions, actions.shape[:1]).reshape(len(actions), -1)
+        return _spaces.conformed(self._action, actions).reshape(len(actions), -1)
 
     def _on_device(self, samples: ReplayBufferSamples) -> ReplayBufferSamples:
         if self.device is None:

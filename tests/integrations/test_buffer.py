@@ -136,13 +136,35 @@ def test_vector_environments_give_only_real_steps(make, autoreset):
     np.testing.assert_allclose(drawn[:, 5], drawn[:, 0] + 0.02 * drawn[:, 1], atol=1e-6)
 
 
-def test_storing_resets_as_steps_draws_a_warning(make):
-    envs = cartpoles(AutoresetMode.NEXT_STEP)
-    buffer = make(envs.single_observation_space, n_envs=3)
+@pytest.mark.parametrize(
+    ("name", "arguments", "autoreset"),
+    [("Pendulum-v1", 6, None), ("Pendulum-v1", 7, None), ("CartPole-v1", 6, "same_step")],
+    ids=["unreported time limits", "reported time limits", "terminations"],
+)
+def test_storing_resets_as_steps_draws_one_warning(make, name, arguments, autoreset):
+    envs = gymnasium.make_vec(name, 3, vectorization_mode="sync", max_episode_steps=15)
+    both = envs.single_observation_space, envs.single_action_space
+    buffer = make(*both, n_envs=3, autoreset=autoreset)
     with pytest.warns(UserWarning, match="autoreset='next_step'") as caught:
-        for *added, _ in play(envs, 60):
+        for added in play(envs, 60):
+            buffer.add(*added[:arguments])
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_skipping_resets_is_refused_for_environments_that_reset_at_once(make):
+    envs = cartpoles(AutoresetMode.SAME_STEP)
+    buffer = make(envs.single_observation_space, n_envs=3, autoreset="next_step")
+    with raises_naming(InvalidInputError, "final_obs", "autoreset='same_step'"):
+        for added in play(envs, 15):
             buffer.add(*added)
-    assert caught[0].filename == __file__
+    with raises_naming(InvalidInputError, "terminal_observation"):
+        buffer.add(*added[:5], [{}, {}, {"terminal_observation": 0}], added[6])
+
+
+def test_a_box_of_integers_keeps_scaled_actions(make):
+    buffer = make(action_space=spaces.Box(0, 10, (1,), np.int32))
+    buffer.add(0, 1, -0.625, 0, False)
+    assert rows(buffer) == {(0, -0.625, 1, 0, 0)}
 
 
 def test_n_step_returns_stop_at_every_kind_of_ending(make):
@@ -178,7 +200,7 @@ def test_a_refused_add_takes_nothing(make):
     for bad, facts in [
         ({"obs": [0, 0, 0]}, ["obs", "n_envs=2", "(3,)"]),
         ({"next_obs": None}, ["obs", "NoneType"]),
-        ({"action": [0.5, 0]}, ["action", "0.5"]),
+        ({"action": [0.5, 0]}, ["action", "0.5", "the spaces fix"]),
         ({"reward": 1}, ["reward", "(2,)"]),
         ({"done": [2, 0]}, ["done", "bool"]),
         ({"infos": [{}]}, ["infos", "(2,)"]),

@@ -189,6 +189,23 @@ def test_agents_learn_from_normalized_dicts(server, table, algorithm, actions, o
     assert mean > 9  # guessing gets 5
 
 
+def test_sac_trains_with_a_box_of_integers(server, table):
+    env = Signs(spaces.Box(0, 10, (2,), np.int32))
+    buffer = {"address": server.address, "table": table}
+    model = sb3.SAC(
+        "MultiInputPolicy",
+        env,
+        learning_starts=10,
+        batch_size=4,
+        replay_buffer_class=ReplayBuffer,
+        replay_buffer_kwargs=buffer,
+        seed=0,
+    )
+    with model.replay_buffer:
+        model.learn(15)
+        assert model.replay_buffer.sample(100).actions.frac().any()
+
+
 def test_a_model_and_its_buffer_are_saved_and_loaded(tmp_path):
     model = sb3.DQN("MlpPolicy", "CartPole-v1", buffer_size=80, replay_buffer_class=ReplayBuffer)
     with model.replay_buffer:

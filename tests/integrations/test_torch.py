@@ -70,6 +70,22 @@ def test_a_batch_of_tensors_moves_on_to_another_device(actor, learner, table):
         batch.to_torch("gpu")
 
 
+def test_what_torch_cannot_take_is_refused_by_name():
+    absent = f"cuda:{torch.cuda.device_count()}"
+    with raises_naming(InvalidInputError, "device", absent):
+        to_torch(np.ones(2), absent)
+    for leaf, fact in (None, "NoneType"), ("text", "numbers"), (np.ones(2)[::-1], "negative"):
+        with raises_naming(InvalidInputError, "to_torch", fact):
+            to_torch({"a": leaf})
+
+
+def test_publishing_a_network_points_to_its_state_dict(learner):
+    layer = torch.nn.Linear(2, 2)
+    for network in layer, torch.nn.Sequential(layer):
+        with raises_naming(InvalidInputError, type(network).__name__, ".state_dict()"):
+            learner.publish(network)
+
+
 @pytest.fixture
 def transfers(monkeypatch):
     """Stands in for a GPU, so it shows only what torch is asked to do."""
