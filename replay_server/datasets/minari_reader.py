@@ -4,18 +4,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from replay_client import limits
 from replay_client.data.arrays import as_array
-from replay_client.data.schema import Field, Schema, unflatten
+from replay_client.data.schema import Field, Schema, child_path, unflatten
 from replay_client.errors import InvalidInputError
 from replay_client.integrations._extras import needs_extra
 from replay_server.datasets import layout
 from replay_server.datasets.minari_layout import MANIFEST, PRIORITIES, from_box, places
 from replay_server.datasets.source import Piece, Source, reading
+from replay_server.datasets.wording import amount, counted
 
 with needs_extra("minari"):
     import h5py  # noqa: F401 (Minari's storage imports these two later)
     import PIL  # noqa: F401
+    from gymnasium import spaces
     from minari.dataset.minari_storage import MinariStorage
 
 _PER_OPENING = 64  # episodes; an open HDF5 file keeps much of what was read in memory
@@ -40,6 +44,8 @@ def read(path: Path) -> Source:
         fields = {} if schema is None else _fields(schema)
     with reading("the dataset"):
         storage = MinariStorage.read(folder)
+    _refuse_text(storage.observation_space, "observation_space")
+    _refuse_text(storage.action_space, "action_space")
     stored = (
         episode
         for first in range(0, episodes, _PER_OPENING)
@@ -56,11 +62,22 @@ def read(path: Path) -> Source:
             yield piece
         if found != steps:
             raise InvalidInputError(
-                f"it is damaged: metadata.json counts {steps:,} steps, "
-                f"but its {episodes:,} episodes have {found:,}"
+                f"it is damaged: metadata.json counts {counted(steps, 'step')}, "
+                f"but it holds {amount(found, episodes)}"
             )
 
     return Source(steps, pieces(), left_out)
+
+
+def _refuse_text(space: spaces.Space[Any], path: str) -> None:
+    if isinstance(space, spaces.Text):
+        raise InvalidInputError(
+            f"{path} is a Text space, and a table holds only numbers and bools: save the dataset "
+            f"again without it, or with the text as numbers"
+        )
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            _refuse_text(part, child_path(path, key))
 
 
 def _fields(schema: Schema) -> dict[str, Field]:
@@ -75,6 +92,13 @@ def _piece(
     left_out: set[str],
 ) -> Piece:
     """Without a `schema` the dataset was not exported here, and is nested as its spaces are."""
+    for flags in ("terminations", "truncations"):
+        if (early := np.flatnonzero(stored[flags][:-1])).size:
+            raise InvalidInputError(
+                f"{flags} is true at step {early[0]} of {len(stored[flags])}, but a table's "
+                f"episodes end only at their last step: save the dataset again with the episode "
+                f"split there, or with that flag cleared"
+            )
     data = {"terminated": stored["terminations"], "truncated": stored["truncations"]}
     arrays, priorities = dict(_flat(stored)), None
     if schema is None:

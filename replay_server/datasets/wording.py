@@ -10,3 +10,8 @@ def amount(steps: int, episodes: int | None) -> str:
     if episodes is None:
         return counted(steps, "item")
     return f"{counted(episodes, 'episode')} ({counted(steps, 'step')})"
+
+
+def first(amount: str) -> str:
+    """Such as "first 2 items", or "first item"."""
+    return f"first {amount.removeprefix('1 ')}"

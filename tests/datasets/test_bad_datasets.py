@@ -21,8 +21,26 @@ def path(minari_root):
 def test_text_is_refused_by_name(target, path):
     space = gym.spaces.Dict(mission=gym.spaces.Text(5))
     make_dataset([episode(0, 1) | {"obs": {"mission": ["go", "stop"]}}], space)
-    with raises_naming(InvalidInputError, "episode 0", "mission", "Nothing was imported"):
+    with raises_naming(InvalidInputError, "observation_space['mission'] is a Text space", NOTHING):
         target.take(path)
+
+
+@pytest.mark.parametrize(
+    ("key", "name"), [("terminated", "terminations"), ("truncated", "truncations")]
+)
+def test_an_ending_before_the_last_step_is_refused(target, path, key, name):
+    make_dataset([episode(0, 2), episode(10, 3) | {key: np.array([False, True, True])}])
+    facts = "episode 1", f"{name} is true at step 1 of 3", "split", "The first episode (2 steps)"
+    with raises_naming(InvalidInputError, *facts):
+        target.take(path)
+
+
+def test_a_file_of_another_format_is_not_called_damaged(target, path, tmp_path):
+    make_dataset([episode(0, 2)])
+    np.save(tmp_path / "one.npy", [1])
+    for file in path / "data" / "main_data.hdf5", tmp_path / "one.npy":
+        with raises_naming(InvalidInputError, "needs a .npz file", "dataset's folder", NOTHING):
+            target.take(file)
 
 
 def test_an_episode_that_does_not_fit_says_how_much_went_in(target, path):
@@ -38,7 +56,7 @@ def test_an_episode_that_does_not_fit_says_how_much_went_in(target, path):
 def test_what_a_shard_refuses_is_not_counted_as_imported(actor, table, path):
     frames = noise(np.random.default_rng(0), "float32", 21, 1000)
     make_dataset([episode(0, 20) | {"obs": frames}], gym.spaces.Box(-1, 1, (1000,)))
-    with raises_naming(ReplayError, "20 steps", "not stored", "At most the first 1 episode"):
+    with raises_naming(ReplayError, "20 steps", "not stored", "At most the first episode"):
         import_(actor, table, path)
 
 
@@ -79,11 +97,11 @@ DAMAGE = [
     (lambda data: (data / "metadata.json").write_text("[1"), ["metadata.json", NOTHING]),
     (lambda data: (data / "main_data.hdf5").unlink(), ["No data", NOTHING]),
     (halve, ["damaged", "truncated", NOTHING]),
-    (drop_actions, ["episode 1", "actions", "The first 1 episode (2 steps)"]),
+    (drop_actions, ["episode 1", "actions", "The first episode (2 steps)"]),
     (edit_metadata(action_space=None), ["action_space", "code", NOTHING]),
     (edit_metadata(total_steps="many"), ["total_steps", NOTHING]),
     (edit_metadata(total_steps=10**9), ["capacity", NOTHING]),
-    (edit_metadata(total_episodes=1), ["counts 5 steps", "The first 1 episode"]),
+    (edit_metadata(total_episodes=1), ["counts 5 steps", "The first episode"]),
     (edit_metadata(total_episodes=10**12), ["episode 2", "The first 2 episodes"]),
     (edit_metadata(data_format="csv"), ["csv", NOTHING]),
     (edit_metadata(replay_server='{"format": 2}'), ["format 2", NOTHING]),

@@ -6,7 +6,7 @@ import minari
 import numpy as np
 import pytest
 
-from replay_client import Actor, InvalidInputError, ReplayError, UnavailableError
+from replay_client import Actor, InvalidInputError, Learner, ReplayError, UnavailableError
 from replay_server import Table
 from tests.datasets.transfers import export, import_
 from tests.faults.shards import Shards
@@ -84,9 +84,31 @@ def test_an_interruption_leaves_no_file_and_says_what_was_imported(actor, table,
         export(actor, table, tmp_path / "out", interrupt)
     assert not list(tmp_path.iterdir())
     export(actor, table, tmp_path / "out")
-    with raises_naming(ReplayError, "interrupted", "The first 1 episode (10 steps)"):
+    with raises_naming(ReplayError, "interrupted", "The first episode (10 steps)"):
         target.take(tmp_path / "out", meanwhile=interrupt)
     assert target.size == 10
+
+
+@pytest.mark.table(samples_per_insert=1, min_size=10, tolerance=30)
+def test_an_import_held_by_a_ratio_says_so_and_counts_what_was_stored(
+    server, table, tmp_path, monkeypatch, capsys
+):
+    def flush(timeout=None):
+        if timeout is None:  # the import's own, which would wait for ever
+            interrupt()
+        Actor.flush(actor, 1)
+
+    np.savez(path := tmp_path / "items.npz", np.arange(100))
+    with Actor(server.address) as actor, Learner(server.address) as learner:
+        monkeypatch.setattr(actor, "flush", flush)
+        with pytest.raises(ReplayError) as caught:
+            import_(actor, table, path)
+        stored = learner.info(table).inserted
+        while learner.info(table).inserted < 100:  # so that the actor can close
+            learner.sample(table, 10)
+    assert 0 < stored < 100
+    assert f"interrupted\nThe table has stored {stored} items" in str(caught.value)
+    assert "samples_per_insert=1, so the import will wait for learners" in capsys.readouterr().out
 
 
 def test_a_lost_shard_fails_a_transfer_rather_than_shortening_it(tmp_path):

@@ -190,6 +190,6 @@ def test_more_than_the_capacity_needs_consent(actor, table, path):
     np.savez(path, np.arange(100))
     with raises_naming(InvalidInputError, 100, 30, "--evict", "Nothing was imported"):
         import_(actor, table, path)
-    assert "evicted its oldest 70 steps" in import_(actor, table, path, evict=True)
+    assert "evicted 70 steps" in import_(actor, table, path, evict=True)
     export(actor, table, kept := path.with_name("kept.npz"))
     assert sorted(np.load(kept)["arr_0"]) == list(range(70, 100))
