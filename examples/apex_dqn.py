@@ -8,6 +8,7 @@ import argparse
 import collections
 import contextlib
 import copy
+import importlib.util
 import multiprocessing
 import time
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from replay_client import Actor, Anneal, Learner, ReplayTimeoutError, Transitions
+from replay_client import Actor, Anneal, Learner, ReplayError, ReplayTimeoutError, Transitions
 from replay_client.integrations.torch import to_torch
 from replay_server import Server, Table
 
@@ -168,8 +169,8 @@ def learn(args: argparse.Namespace, address: str, learner: Learner) -> None:
     optimizer = torch.optim.Adam(network.parameters(), learning_rate, fused=True)
     planned = args.steps * DRAWS_PER_STEP // BATCH_SIZE + 1  # updates
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.02, planned)
-    learner.publish(network.state_dict())
     updates, steps_before = 0, learner.info(TABLE.name).inserted
+    learner.publish(network.state_dict())
 
     spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
     actors = [
@@ -218,11 +219,17 @@ def learn(args: argparse.Namespace, address: str, learner: Learner) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
+    if args.atari and not all(map(importlib.util.find_spec, ["ale_py", "cv2"])):
+        raise SystemExit("--atari needs ale-py and OpenCV: pip install 'replay-server[examples]'")
     torch.set_num_threads(1)
     torch.manual_seed(args.seed)
-    with contextlib.ExitStack() as stack:
-        address = args.address or stack.enter_context(Server([TABLE], shards=2)).address
-        learn(args, address, stack.enter_context(Learner(address)))
+    try:
+        with contextlib.ExitStack() as stack:
+            address = args.address or stack.enter_context(Server([TABLE], shards=2)).address
+            learn(args, address, stack.enter_context(Learner(address)))
+    except ReplayError as error:
+        hint = "\n--address needs a server from: replay-server serve --config examples/tables.toml"
+        raise SystemExit(f"Error: {error}{hint if args.address else ''}") from None
 
 
 if __name__ == "__main__":

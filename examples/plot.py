@@ -8,9 +8,6 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import matplotlib
-from matplotlib.figure import Figure
-
 
 def read_log(text: str) -> dict[str, list[float]]:
     columns: dict[str, list[float]] = {}
@@ -26,6 +23,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("logs", type=Path, nargs="+")
     parser.add_argument("--level", nargs=2, metavar=("RETURN", "NAME"), help="a line to compare")
     args = parser.parse_args(argv)
+    try:
+        import matplotlib
+        from matplotlib.figure import Figure
+    except ModuleNotFoundError:
+        raise SystemExit("this needs matplotlib: pip install 'replay-server[examples]'") from None
 
     with matplotlib.rc_context({"svg.fonttype": "none", "text.parse_math": False, "font.size": 9}):
         figure = Figure(figsize=(5.5, 2.4), layout="constrained")

@@ -18,7 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from replay_client import Actor, Learner, ReplayTimeoutError, Transitions
+from replay_client import Actor, Learner, ReplayError, ReplayTimeoutError, Transitions
 from replay_client.integrations.gymnasium import Record
 from replay_client.integrations.torch import to_torch
 from replay_server import Server, Table
@@ -144,8 +144,8 @@ def evaluate(policy: Policy, envs: gym.vector.VectorEnv, device: str) -> float:
 def learn(args: argparse.Namespace, address: str, learner: Learner) -> None:
     envs = gym.vector.SyncVectorEnv([lambda: make_env(args.env)] * 10)
     agent = Agent(envs.envs[0], args.device)
-    learner.publish(agent.policy.state_dict())
     updates, steps_before = 0, learner.info(TABLE.name).inserted
+    learner.publish(agent.policy.state_dict())
 
     spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
     actor = spawn.Process(target=act, args=(args, address), daemon=True)
@@ -182,9 +182,13 @@ def learn(args: argparse.Namespace, address: str, learner: Learner) -> None:
 def main(args: argparse.Namespace) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(args.seed)
-    with contextlib.ExitStack() as stack:
-        address = args.address or stack.enter_context(Server([TABLE])).address
-        learn(args, address, stack.enter_context(Learner(address)))
+    try:
+        with contextlib.ExitStack() as stack:
+            address = args.address or stack.enter_context(Server([TABLE])).address
+            learn(args, address, stack.enter_context(Learner(address)))
+    except ReplayError as error:
+        hint = "\n--address needs a server from: replay-server serve --config examples/tables.toml"
+        raise SystemExit(f"Error: {error}{hint if args.address else ''}") from None
 
 
 if __name__ == "__main__":

@@ -141,6 +141,23 @@ def test_burn_in_from_a_stored_state_gives_the_values_of_the_whole_episode(addre
     assert {0, r2d2.BURN_IN, 2 * r2d2.BURN_IN} <= starts
 
 
+@pytest.mark.layouts(1)
+@pytest.mark.parametrize("example", [apex_dqn, r2d2, sac])
+def test_a_server_without_the_table_is_explained(server, example):
+    with pytest.raises(SystemExit, match=rf"(?s)'{example.TABLE.name}'.*examples/tables\.toml"):
+        example.main(example.parse_args(["--address", server.address]))
+
+
+@pytest.mark.parametrize("library", ["ale_py", "cv2", "matplotlib"])
+def test_a_missing_library_names_the_extra(library, monkeypatch):
+    monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(SystemExit, match=r"replay-server\[examples\]"):
+        if library == "matplotlib":
+            plot.main(["chart.svg", "run.log"])
+        else:
+            apex_dqn.main(apex_dqn.parse_args(["--atari"]))
+
+
 def test_logs_become_a_chart(tmp_path):
     log, chart = tmp_path / "seed $1$.log", tmp_path / "chart.svg"
     log.write_text("a warning\nsteps=10 return=-1.5\nsteps=20 return=2.0\n")
