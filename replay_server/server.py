@@ -63,7 +63,7 @@ class Server:
             raise InvalidInputError("data_dir is empty: name a folder, or leave it out")
         if data_dir is None and (salvage or fsync != "second"):
             raise InvalidInputError(f"{'salvage' if salvage else 'fsync'} needs a data_dir")
-        directory = None if data_dir is None else Path(data_dir).expanduser().absolute()
+        directory = None if data_dir is None else _folder(data_dir)
 
         def launch(name: str, ports: dict[int, int], sharing: int) -> None:
             metrics_ports = _metrics_ports(metrics_port, ports)
@@ -180,10 +180,20 @@ def _checked_tables(given: Iterable[Table], shards: int) -> list[Table]:
     return tables
 
 
+def _folder(data_dir: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(data_dir).expanduser().absolute()
+    except RuntimeError:
+        raise InvalidInputError(f"data_dir {data_dir} names an unknown user's home") from None
+
+
 def _check_locked(host: str, token: str | None, tls: TLS | None, insecure: bool) -> None:
     if tls is not None:
         if not isinstance(tls, TLS) or tls.cert is None:
-            raise InvalidInputError("a server's tls must be a TLS with cert and key")
+            raise InvalidInputError(
+                "a server's tls must be a TLS with cert and key. For `serve`, give --tls-cert and "
+                "--tls-key, or unset the REPLAY_TLS_* variables that are meant for clients"
+            )
         read_pems(tls)
     if not (machine.is_loopback(host) or token or insecure or (tls and tls.mutual)):
         raise InvalidInputError(

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 # Between these, no sum of masses overflows and no probability rounds to zero.
 MIN_MASS, MAX_MASS = 1e-100, 1e190
+_LINK_BYTES = 16  # to find one frame of a window, however small the frame is
 
 
 @dataclass(frozen=True)
@@ -157,7 +158,7 @@ class TableSpec:
 
 
 def draw_bytes(view: View | None, schema: Schema, packed_by: TableSpec | None = None) -> int:
-    """About how large one draw is; for whole episodes, one of their steps.
+    """About how much memory one draw takes to make; for whole episodes, one of their steps.
 
     With `packed_by`, a field in that table's chunks counts only as the references to them.
     """
@@ -165,10 +166,12 @@ def draw_bytes(view: View | None, schema: Schema, packed_by: TableSpec | None = 
     obs_bytes, rest = sum(sizes[: schema.obs_fields]), sum(sizes[schema.obs_fields :])
     match view:
         case Transitions():
-            return 2 * view.frame_stack * obs_bytes + rest
+            rewards = sum(schema.fields[n].row_bytes for n in schema.numbers["reward"])
+            links = (view.n_step + 1) * view.frame_stack * _LINK_BYTES
+            return 2 * view.frame_stack * obs_bytes + rest + (view.n_step - 1) * rewards + links
         case Sequences():
             steps = view.past + view.length
-            return (steps + 1) * view.frame_stack * obs_bytes + steps * rest
+            return (steps + 1) * view.frame_stack * (obs_bytes + _LINK_BYTES) + steps * rest
     return obs_bytes + rest
 
 

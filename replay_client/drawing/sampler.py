@@ -13,7 +13,7 @@ from replay_client.data.schema import Schema
 from replay_client.data.spec import Shortfall, TableSpec, draw_bytes
 from replay_client.drawing.assemble import Unweighted, assemble
 from replay_client.drawing.exchange import Exchange
-from replay_client.views import Episodes, Sequences, View, span
+from replay_client.views import Episodes, Sequences, View
 from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.draws import read_drawn, write_view
 
@@ -136,7 +136,7 @@ class Sampler:
         view = self._spec.resolve(self.view, self._schema)
         if isinstance(view, Episodes):  # each batch has a length of its own
             return 1
-        fit = _ROUND_BYTES // (self.batch_size * (draw_bytes(view, self._schema) + 16 * span(view)))
+        fit = _ROUND_BYTES // (self.batch_size * (draw_bytes(view, self._schema) + 16))
         if self._spec.samples_per_insert:  # as many as would be let through one by one
             steps = self.batch_size * (view.length if isinstance(view, Sequences) else 1)
             fit = min(fit, 1 + int((self._lead(statuses) + self._spec.tolerance) // steps))

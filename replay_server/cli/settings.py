@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from replay_client import TLS, InvalidInputError
+from replay_client.cluster.shard import check_token
 from replay_server import Table
 from replay_server.config import Fsync, explain
 
@@ -29,15 +30,15 @@ def _locate(path: Path, info: ValidationInfo) -> Path:
     return Path(info.context or "", os.path.expanduser(path))  # noqa: PTH111 (never raises)
 
 
-def _not_empty(value: Any) -> Any:
-    """It would become the current folder."""
-    if value == "":
+def _possible_path(value: Any) -> Any:
+    """An empty one would become the current folder."""
+    if value == "" or "\0" in str(value):
         raise ValueError("should be a path, or be left out")
     return value
 
 
 Location = Annotated[
-    Path, Field(strict=False), BeforeValidator(_not_empty), AfterValidator(_locate)
+    Path, Field(strict=False), BeforeValidator(_possible_path), AfterValidator(_locate)
 ]
 
 
@@ -111,9 +112,12 @@ def read_token(file: Path | None) -> str | None:
     """The token in `file` or, with no file, in REPLAY_TOKEN."""
     if file is None:
         return os.environ.get("REPLAY_TOKEN") or None
-    if token := _read_text(file, "token file").strip():
-        return token
-    raise InvalidInputError(f"the token file {file} is empty")
+    if not (token := _read_text(file, "token file").strip()):
+        raise InvalidInputError(f"the token file {file} is empty")
+    try:
+        return check_token(token)
+    except InvalidInputError as error:
+        raise InvalidInputError(f"the token file {file}: {error}") from None
 
 
 def make_tls(
@@ -142,6 +146,11 @@ def _read_text(file: Path, role: str) -> str:
 
 
 def _validate(values: Mapping[str, Any], folder: Path | None = None) -> Settings:
+    if "token" in values:  # "did you mean token_file?" would lead to the secret being printed
+        raise InvalidInputError(
+            "the token can't stand here: set REPLAY_TOKEN, or save it in a file of its own and "
+            "give that file's path as token_file"
+        )
     try:
         return Settings.model_validate(values, context=folder)
     except ValidationError as error:

@@ -15,6 +15,7 @@ from replay_server.core.sum_tree import SumTree
 MAX_INDEXES = 8
 INDEX_BYTES = 1.55  # for each step: a flag, and the tree above it
 _SCAN_SLICE = 1 << 17
+_IDLE_LINKS = 1 << 20  # a few seconds of work, after which an index that nobody uses is dropped
 
 
 class Window(NamedTuple):
@@ -93,6 +94,7 @@ class Index:
         self.tree = _EveryStep(ring) if is_even else SumTree(self._drawable, self.masses)
         # Later steps are judged as they arrive.
         self._scanned, self._scan_end = ring.head if is_even else ring.tail, ring.head
+        self.idle_links = 0  # followed for its upkeep since its last use
 
     @property
     def ready(self) -> bool:
@@ -120,8 +122,10 @@ class Index:
         near = []
         if window.back and len(starts):
             near.append(store.reach(store.after, starts, window.back - 1))
+            self.idle_links += window.back
         if window.ahead > 1 and len(ends):
             near.append(store.reach(store.before, ends, window.ahead - 2))
+            self.idle_links += window.ahead
         if window.whole:
             near.append(store.entries["oldest"][store.episode[ends]])
         if near:
@@ -148,7 +152,7 @@ class Indexes:
                 del self._by_window[next(iter(self._by_window))]
             index = self._building = Index(window, self._store, self._masses)
         if index is not None:
-            self._by_window[window] = index
+            self._by_window[window], index.idle_links = index, 0
         if self._building is not None and (index is None or index is self._building):
             self._building.scan_on()
             if self._building.ready:
@@ -176,8 +180,10 @@ class Indexes:
             return
         if any(window != _ANY_STEP for window in self._by_window):
             starts, ends = (_held(each) for each in (store.changed_starts, store.changed_ends))
-            for index in self._by_window.values():
+            for window, index in list(self._by_window.items()):
                 index.judge_near(store, starts, ends)
+                if index.idle_links > _IDLE_LINKS and index is not self._building:
+                    del self._by_window[window]
         store.changed_starts, store.changed_ends = [], []
 
 

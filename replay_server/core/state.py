@@ -106,17 +106,21 @@ class TableState:
             if len(self.sequences) > MAX_WRITERS:
                 self.sequences.popitem(last=False)
 
-    def lingering_writers(self) -> set[int]:
-        """Those with something that `dismiss` would end."""
-        open_episodes = self.table.open_episodes if self.table else ()
-        return {writer for writer, _ in open_episodes} | self.priorities.awaited.keys()
+    def lingering(self) -> dict[int, list[Name]]:
+        """The writers with something that `dismiss` would end, and their open episodes."""
+        names: dict[int, list[Name]] = {writer: [] for writer in self.priorities.awaited}
+        for name in self.table.open_episodes if self.table else ():
+            names.setdefault(name[0], []).append(name)
+        return names
 
-    def dismiss(self, writer: int, time: float) -> None:
-        """Closes the episodes of a writer that is gone as truncated."""
+    def dismiss(self, writer: int, time: float, names: list[Name] | None = None) -> None:
+        """Closes the episodes of a writer that is gone as truncated. `names` saves a search."""
         self.priorities.awaited.pop(writer, None)
         if self.table is not None:
             before = self.inserted
-            self.table.cut([name for name in self.table.open_episodes if name[0] == writer])
+            self.table.cut(
+                names or [name for name in self.table.open_episodes if name[0] == writer]
+            )
             self._count_inserted(before, (time, writer, 0))
 
     def count_sampled(self, steps: int) -> None:

@@ -86,9 +86,9 @@ class TableShard:
             self.store.cut(names)
             self.indexes.follow_episodes()
 
-    def _enter(self, episodes: list[Steps]) -> None:
+    def _enter(self, episodes: Steps | None) -> None:
         if episodes:
-            self.append(Steps.concatenate(episodes))
+            self.append(episodes)
 
     def append(self, steps: Steps) -> None:
         """Puts steps in the ring, evicting the oldest to make room."""

@@ -1,10 +1,12 @@
 """Where an episodic table's open episodes wait, so that each enters the ring whole."""
 
+import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from replay_client.data.arrays import Array, Rows
 from replay_client.data.steps import TRUNCATED, Steps
 from replay_server.core.episodes import LINK_BYTES, Name, names_of
 from replay_server.core.store import Store
@@ -22,6 +24,8 @@ class _Episode:
 
 
 class Unfinished:
+    """A piece has its fields side by side in two arrays, or each field would cost it an object."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self.open: dict[Name, _Episode] = {}
@@ -59,10 +63,10 @@ class Unfinished:
             waiting += -episode.bytes if ending or name in refused else added
         return refused
 
-    def add(self, steps: Steps, refused: Collection[Name]) -> list[Steps]:
+    def add(self, steps: Steps, refused: Collection[Name]) -> Steps | None:
         """Returns the episodes that these steps finish, each as one run."""
         assert steps.runs is not None
-        finished = []
+        finished, unwanted = [], []
         runs = zip(
             names_of(steps.runs), steps.runs.tolist(), self._bytes_by_run(steps), strict=True
         )
@@ -70,10 +74,10 @@ class Unfinished:
             _each_run(steps), runs, strict=True
         ):
             if name in self.open and self.open[name].length != start:
-                finished += self.cut([name])
+                finished.append(self._take(name, TRUNCATED))
             if start and name not in self.open:
                 self.dropped += length
-                self._store.release(piece)
+                unwanted.append(piece)
                 continue
             episode = self.open.setdefault(name, _Episode())
             self._extend(episode, piece)
@@ -82,17 +86,29 @@ class Unfinished:
             self.steps += length
             self._waiting_bytes += added
             if name in refused:
-                self._store.release(self._take(name, TRUNCATED))
+                unwanted.append(self._take(name, TRUNCATED))
             elif ending:
                 finished.append(self._take(name, ending))
-        return finished
+        self._release(unwanted)
+        return self._by_field(finished)
 
-    def cut(self, names: list[Name]) -> list[Steps]:
-        return [self._take(name, TRUNCATED) for name in names if name in self.open]
+    def cut(self, names: list[Name]) -> Steps | None:
+        return self._by_field([self._take(name, TRUNCATED) for name in names if name in self.open])
 
-    def pieces(self) -> list[Steps]:
+    def waiting(self) -> Steps | None:
         """What `add` would take to bring back all that waits here."""
-        return [piece for episode in self.open.values() for piece in episode.pieces]
+        return self._by_field([piece for episode in self.open.values() for piece in episode.pieces])
+
+    def _by_field(self, pieces: list[Steps]) -> Steps | None:
+        if not pieces:
+            return None
+        whole, columns = Steps.concatenate(pieces), self._store.columns
+        obs = _apart(whole.obs[0], columns[: self._store.schema.obs_fields])
+        return Steps(whole.count, obs, _apart(whole.rest[0], columns[len(obs) :]), whole.runs)
+
+    def _release(self, pieces: list[Steps]) -> None:
+        if self._store.chunked and (steps := self._by_field(pieces)):
+            self._store.release(steps)
 
     def _extend(self, episode: _Episode, piece: Steps) -> None:
         episode.pieces.append(piece)
@@ -117,7 +133,7 @@ class Unfinished:
             # Each piece ends with the observation that the next begins with.
             repeats = np.cumsum(whole.runs["length"][:-1] + 1) - 1
             obs, rest = [rows[repeats] for rows in whole.obs], [rows[:0] for rows in whole.rest]
-            self._store.release(Steps(0, obs, rest))
+            self._release([Steps(0, obs, rest)])
             whole.obs = [np.delete(rows, repeats, axis=0) for rows in whole.obs]
         run = whole.runs[:1].copy()
         run["length"], run["ending"] = whole.count, ending
@@ -142,9 +158,24 @@ class Unfinished:
 def _each_run(steps: Steps) -> Iterator[Steps]:
     """As copies, so that a waiting piece does not keep its whole request alive."""
     assert steps.runs is not None
-    first = 0
+    all_obs = _side_by_side(steps.obs, steps.count + len(steps.runs))
+    all_rest, first = _side_by_side(steps.rest, steps.count), 0
     for number, length in enumerate(steps.runs["length"].tolist()):
-        obs = [rows[first + number : first + number + length + 1].copy() for rows in steps.obs]
-        rest = [rows[first : first + length].copy() for rows in steps.rest]
-        yield Steps(length, obs, rest, steps.runs[number : number + 1].copy())
+        obs = all_obs[first + number : first + number + length + 1].copy()
+        rest = all_rest[first : first + length].copy()
+        yield Steps(length, [obs], [rest], steps.runs[number : number + 1].copy())
         first += length
+
+
+def _side_by_side(columns: list[Array], height: int) -> Rows:
+    rows = [each[:, None].view(np.uint8) if each.ndim == 1 else each for each in columns]
+    return np.concatenate([np.empty((height, 0), np.uint8), *rows], axis=1)
+
+
+def _apart(rows: Rows, like: list[Array]) -> list[Array]:
+    """The reverse. A column has one axis if it holds references to chunks."""
+    edges = itertools.pairwise(itertools.accumulate((each[0].nbytes for each in like), initial=0))
+    return [
+        rows[:, left:right].view(each.dtype)[:, 0] if each.ndim == 1 else rows[:, left:right]
+        for each, (left, right) in zip(like, edges, strict=True)
+    ]

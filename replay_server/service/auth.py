@@ -27,9 +27,8 @@ class TokenCheck(grpc.aio.ServerInterceptor):
 
         async def refuse(_: Any, context: Context) -> None:
             fault = "the token is wrong" if given else "the server wants a token"
-            await context.abort(
-                grpc.StatusCode.UNAUTHENTICATED, f"{fault}: pass token=, or set REPLAY_TOKEN"
-            )
+            advice = "set REPLAY_TOKEN, or pass token= or --token-file"
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"{fault}: {advice}")
 
         # As a stream, whatever the call's own kind, so that gRPC does not wait for its message.
         return grpc.stream_stream_rpc_method_handler(refuse)

@@ -22,6 +22,10 @@ class Budget:
         self._own = {t.name: t.max_bytes // self._shards for t in config.tables if t.max_bytes}
         safe = int(max(config.memory - _PROCESS_BYTES, 32 * MIB) * _TABLES_SHARE)
         self._shared = max(safe - sum(self._own.values()), safe // 10)
+        # Judged by what the tables may come to hold, so that weights that fit once always fit.
+        sharing = self._shared if len(self._own) < len(config.tables) else 0
+        tables = min(sum(self._own.values()) + sharing, safe)
+        self.weights_room = max(config.memory - _PROCESS_BYTES - tables, 2 * SMALL_BATCH_BYTES)
         self._sharing: dict[TableState, int] = {}  # and the bytes of each
         self._told: set[str] = set()
         self._memory = config.memory

@@ -37,7 +37,7 @@ class Handlers:
         self.measured = Stats(tables.values())
         self._place = pb.Place(index=config.index, shards=len(config.peers))
         # If a refusal's reply is lost, the request that is sent again must not pass for stored.
-        self._refusals: collections.OrderedDict[tuple[int, int], pb.Refusal]
+        self._refusals: collections.OrderedDict[tuple[str, int, int], pb.Refusal]
         self._refusals = collections.OrderedDict()
 
     async def describe(self, request: pb.DescribeRequest, _: Context) -> pb.DescribeResponse:
@@ -70,7 +70,7 @@ class Handlers:
             raise InvalidInputError(
                 f"table {table.spec.name!r} holds {own}, but this actor began with {schema}"
             )
-        with table.connected(writer):
+        with table.presence.connected(writer):
             first = await self._insert(table, writer, request, raw)
             first.spec.CopyFrom(write_spec(table.spec))
             await context.write(first)
@@ -81,7 +81,8 @@ class Handlers:
     async def _insert(
         self, table: HostedTable, writer: int, request: pb.InsertRequest, raw: bytes
     ) -> pb.InsertResponse:
-        refusal = self._refusals.get((writer, request.sequence))
+        key = table.spec.name, writer, request.sequence
+        refusal = self._refusals.get(key)
         if refusal is None and (
             request.HasField("steps") or request.HasField("late") or request.cut
         ):
@@ -90,7 +91,10 @@ class Handlers:
             except Exception as error:
                 refusal = _refusal(error, request.steps.count)
             if refusal is not None and request.sequence:
-                self._refusals[writer, request.sequence] = refusal
+                reason = f"as first sent under sequence {request.sequence}: {refusal.reason}"
+                self._refusals[key] = pb.Refusal(
+                    code=refusal.code, reason=reason, steps=refusal.steps
+                )
                 if len(self._refusals) > _REMEMBERED_REFUSALS:
                     self._refusals.popitem(last=False)
         return pb.InsertResponse(sequence=request.sequence, refusal=refusal)

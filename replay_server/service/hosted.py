@@ -1,11 +1,9 @@
 """One table as the service sees it: each request is checked, journaled, applied and answered."""
 
 import asyncio
-import collections
-import contextlib
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from replay_client import InvalidInputError, limits
 from replay_client.data.schema import Schema
@@ -16,6 +14,7 @@ from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.draws import read_view, write_drawn
 from replay_client.wire.inserts import read_insertion, read_updates
 from replay_client.wire.schemas import write_schema
+from replay_server.core.episodes import Name
 from replay_server.core.indexes import Window
 from replay_server.core.state import TableState
 from replay_server.core.table import TableShard
@@ -23,11 +22,9 @@ from replay_server.service.ages import Ages
 from replay_server.service.budget import SMALL_BATCH_BYTES, Budget
 from replay_server.service.gate import Gate
 from replay_server.service.meters import Histogram, round_numbers
+from replay_server.service.presence import Presence
 from replay_server.storage.disk import Disk
 
-# Seconds that a writer may be without a stream before its open episodes are closed as truncated.
-_GRACE = 3.0
-_GRACE_AFTER_RESTART = 10.0
 _LATENCY_BOUNDS = round_numbers(-4, 1)  # seconds
 
 
@@ -44,10 +41,7 @@ class HostedTable:
         }
         self._budget, self._stir_peers = budget, stir_peers
         self._schema_bytes = b""
-        self._streams: collections.Counter[int] = collections.Counter()  # by writer
-        self._dismissals: dict[int, asyncio.TimerHandle] = {}
-        for writer in state.lingering_writers():
-            self._dismiss_later(writer, _GRACE_AFTER_RESTART)
+        self.presence = Presence(state, self._dismiss)
         budget.note(state)
 
     def adopt(self, schema: Schema) -> TableShard:
@@ -57,34 +51,13 @@ class HostedTable:
             self.disk.record_schema()
         return self.state.table
 
-    @contextlib.contextmanager
-    def connected(self, writer: int) -> Iterator[None]:
-        self._streams[writer] += 1
-        if writer in self._dismissals:
-            self._dismissals.pop(writer).cancel()
-        try:
-            yield
-        finally:
-            self._streams[writer] -= 1
-            if not self._streams[writer]:
-                del self._streams[writer]
-                self._dismiss_later(writer, _GRACE)
-
-    def _dismiss_later(self, writer: int, delay: float) -> None:
-        self._dismissals[writer] = asyncio.get_running_loop().call_later(
-            delay, self._dismiss, writer
-        )
-
-    def _dismiss(self, writer: int) -> None:
-        del self._dismissals[writer]
-        if writer not in self.state.lingering_writers():
-            return
+    def _dismiss(self, writer: int, names: list[Name]) -> bool:
         now = time.time()
-        if self.disk.record_dismissal(writer, now):
-            self.state.dismiss(writer, now)
-            self._grew(self.state.priorities.highest, self.state.inserted)
-        else:
-            self._dismiss_later(writer, _GRACE)
+        if not self.disk.record_dismissal(writer, now):
+            return False
+        self.state.dismiss(writer, now, names)
+        self._grew(self.state.priorities.highest, self.state.inserted)
+        return True
 
     async def insert(self, writer: int, request: pb.InsertRequest, raw: bytes) -> pb.Refusal | None:
         """Raises if nothing was stored. Returns a refusal if only some episodes were not."""

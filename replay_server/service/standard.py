@@ -1,10 +1,13 @@
 """gRPC's standard health and reflection services."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator
+from typing import TypeVar
 
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool
+from google.protobuf.message import DecodeError, Message
 
 from replay_client.cluster.shard import SERVICE
 from replay_server.service.routing import Context
@@ -18,12 +21,18 @@ from replay_server.service.standard_pb2 import (
 HEALTH = "grpc.health.v1.Health"
 _REFLECTION = ["grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection"]
 MAX_WATCHES = 1024  # they need no token, and last as long as the caller likes
+_MAX_REQUEST_BYTES = 4096
+
+M = TypeVar("M", bound=Message)
 
 
 def standard_services() -> list[grpc.GenericRpcHandler]:
-    health = HealthCheckRequest.FromString, HealthCheckResponse.SerializeToString
-    reflect = grpc.stream_stream_rpc_method_handler(
-        _Reflection().serve, ReflectionRequest.FromString, ReflectionResponse.SerializeToString
+    # Handlers parse for themselves, since gRPC would log a traceback for each bad message.
+    health = None, HealthCheckResponse.SerializeToString
+    reflect: grpc.RpcMethodHandler[bytes, ReflectionResponse] = (
+        grpc.stream_stream_rpc_method_handler(
+            _Reflection().serve, None, ReflectionResponse.SerializeToString
+        )
     )
     services = {name: {"ServerReflectionInfo": reflect} for name in _REFLECTION}
     return [
@@ -38,14 +47,23 @@ def standard_services() -> list[grpc.GenericRpcHandler]:
     ]
 
 
-def _status(request: HealthCheckRequest) -> HealthCheckResponse:
+async def _parsed(kind: type[M], raw: bytes, context: Context) -> M:
+    if len(raw) <= _MAX_REQUEST_BYTES:
+        with contextlib.suppress(DecodeError):
+            return kind.FromString(raw)
+    reason = f"expected a {kind.__name__} of at most {_MAX_REQUEST_BYTES:,} bytes"
+    await context.abort(grpc.StatusCode.INVALID_ARGUMENT, reason)
+
+
+async def _status(raw: bytes, context: Context) -> HealthCheckResponse:
     """A shard listens only once it is restored, and does not wait for its tables to fill."""
+    request = await _parsed(HealthCheckRequest, raw, context)
     known = request.service in ("", SERVICE.full_name)
     return HealthCheckResponse(status="SERVING" if known else "SERVICE_UNKNOWN")
 
 
-async def _check(request: HealthCheckRequest, context: Context) -> HealthCheckResponse:
-    if (response := _status(request)).status != HealthCheckResponse.SERVING:
+async def _check(raw: bytes, context: Context) -> HealthCheckResponse:
+    if (response := await _status(raw, context)).status != HealthCheckResponse.SERVING:
         await context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
     return response
 
@@ -54,12 +72,12 @@ class _Watches:
     def __init__(self) -> None:
         self._room = asyncio.Semaphore(MAX_WATCHES)
 
-    async def serve(self, request: HealthCheckRequest, context: Context) -> None:
+    async def serve(self, raw: bytes, context: Context) -> None:
         if self._room.locked():
             reason = f"health watches: the limit of {MAX_WATCHES:,} is reached"
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
         async with self._room:
-            await context.write(_status(request))
+            await context.write(await _status(raw, context))
             await asyncio.Event().wait()
 
 
@@ -70,9 +88,10 @@ class _Reflection:
         self._pool.Add(_health_file())
 
     async def serve(
-        self, requests: AsyncIterator[ReflectionRequest], _: Context
+        self, requests: AsyncIterator[bytes], context: Context
     ) -> AsyncIterator[ReflectionResponse]:
-        async for request in requests:
+        async for raw in requests:
+            request = await _parsed(ReflectionRequest, raw, context)
             response = ReflectionResponse(original_request=request)
             try:
                 self._answer(request, response)

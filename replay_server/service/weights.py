@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 
-from replay_client import InvalidInputError, limits
+from replay_client import InvalidInputError, ReplayError, limits
 from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.weights import PIECE_BYTES, read_header
 from replay_server.service.budget import Budget
@@ -14,6 +15,7 @@ log = logging.getLogger("replay_server")
 
 _MAX_PIECE_BYTES = 16 * limits.MIB
 _MAX_PIECES = 8 * limits.MAX_WEIGHTS_BYTES // PIECE_BYTES
+_CENTURY = 100 * 365 * 86_400 * 10**6  # microseconds
 
 
 class Weights:
@@ -37,16 +39,28 @@ class Weights:
         """Returns a warning, or nothing."""
         first = await anext(incoming, pb.WeightsPiece())
         version, _, size = read_header(first.header)
-        held = len(self.pieces) * PIECE_BYTES
-        room = max(self._budget.spare - held - self._arriving, PIECE_BYTES)
-        limits.within("bytes of weights, given this shard's spare memory", size, room)
-        self._arriving += size
+        if version > time.time_ns() // 1000 + _CENTURY:  # or no later one could rise above it
+            raise InvalidInputError(f"the weights' version {version:,} is too far past the clock")
+        if size > (most := self._budget.weights_room // 2):  # the old stay until the new are whole
+            raise InvalidInputError(
+                f"bytes of weights: {size:,} is past the limit of {most:,}, half of the memory "
+                f"that this shard's tables leave spare. Give every table a lower max_bytes, or "
+                f"run fewer shards on each host"
+            )
+        pieces, received = [], 0
         try:
-            pieces = await _all_pieces(first, incoming, size)
+            async for piece, length in _checked_pieces(first, incoming, size):
+                pieces.append(piece)
+                received += length
+                self._arriving += length
+                if self._arriving > most:
+                    raise ReplayError(
+                        "others are publishing too, and the shard has no room for all"
+                    )
             # Shielded, so that a publisher that leaves can't start a second write of the file.
             return await asyncio.shield(self._keep(version, pieces))
         finally:
-            self._arriving -= size
+            self._arriving -= received
 
     async def _keep(self, version: int, pieces: list[pb.WeightsPiece]) -> str:
         warning = ""
@@ -67,22 +81,23 @@ class Weights:
         return warning
 
 
-async def _all_pieces(
+async def _checked_pieces(
     first: pb.WeightsPiece, later: AsyncIterator[pb.WeightsPiece], size: int
-) -> list[pb.WeightsPiece]:
-    pieces: list[pb.WeightsPiece] = []
+) -> AsyncIterator[tuple[pb.WeightsPiece, int]]:
+    """Each with its length."""
     piece: pb.WeightsPiece | None = first
-    received = 0
-    while piece is not None and received <= size:
-        if pieces and piece.HasField("header"):
+    count = received = 0
+    while piece is not None:
+        if count and piece.HasField("header"):
             raise InvalidInputError("only the first piece of weights may have a header")
         piece.DiscardUnknownFields()
         length = len(piece.data)
+        count, received = count + 1, received + length
         limits.within("bytes in one piece of weights", length, _MAX_PIECE_BYTES)
-        limits.within("pieces of weights", len(pieces) + 1, _MAX_PIECES)
-        pieces.append(piece)
-        received += length
+        limits.within("pieces of weights", count, _MAX_PIECES)
+        if received > size:
+            break
+        yield piece, length
         piece = await anext(later, None)
     if received != size:
         raise InvalidInputError(f"the weights' nest takes {size:,} bytes; got {received:,}")
-    return pieces

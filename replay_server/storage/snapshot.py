@@ -13,7 +13,6 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from replay_client.data.steps import Steps
 from replay_client.limits import MIB
 from replay_client.wire.schemas import write_schema
 from replay_server.core.state import TableState
@@ -62,9 +61,8 @@ class SnapshotWriter:
         yield Kind.WRITERS, [*map(layout.pairs_to_part, pairs), np.array(state.skipped, "<u8")]
         for writer, (stamps, positions) in state.priorities.awaited.items():
             yield Kind.AWAITED, [layout.NUMBER.pack(writer), stamps, positions]
-        if table.unfinished and (pieces := table.unfinished.pieces()):
-            packed = table.store.hand_out(Steps.concatenate(pieces))
-            yield Kind.UNFINISHED, layout.rows_to_parts(0, packed)
+        if table.unfinished and (waiting := table.unfinished.waiting()):
+            yield Kind.UNFINISHED, layout.rows_to_parts(0, table.store.hand_out(waiting))
 
     def keep_journal(self, start: int) -> None:
         """Makes the journal that has just ended the block of the rows from `start` on."""

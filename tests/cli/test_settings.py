@@ -106,7 +106,8 @@ def test_files_saved_on_windows_read_the_same(load, tmp_path):
         ("shard = 2", ["replay.toml", "'shard'", "'shards'"]),
         ('data-dir = "x"', ["data-dir", "data_dir"]),
         ("[table.a]", ["'table'", "'tables'"]),
-        ('token = "secret"', ["token_file"]),
+        ('token = "secret"', ["REPLAY_TOKEN", "token_file"]),
+        ('token_file = "a\\u0000"', ["token_file", "path"]),
         ("shards = true", ["shards", "integer"]),
         ('fsync = "sometimes"', ["fsync", "always"]),
         ("[tables.pong]\ncapcity = 3", ["pong", "capcity", "capacity"]),
@@ -127,6 +128,17 @@ def test_a_bad_file_is_refused_with_the_cause(load, content, words):
         load(content)
     assert [word for word in words if word not in str(raised.value)] == [], raised.value
     assert "secret" not in str(raised.value)
+
+
+def test_a_token_file_of_two_lines_is_named(load, tmp_path):
+    (tmp_path / "two").write_text("one\nsecret\n")
+    with pytest.raises(InvalidInputError, match="two: a token is one line"):
+        load('token_file = "two"')
+
+
+def test_the_home_of_an_unknown_user_is_refused():
+    with pytest.raises(InvalidInputError, match="~nobody-at-all/x"):
+        Server([Table("t")], data_dir="~nobody-at-all/x")
 
 
 def test_an_empty_token_file_does_not_open_the_server(load, tmp_path):

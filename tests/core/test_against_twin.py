@@ -168,7 +168,7 @@ class TableAgainstTwin(RuleBasedStateMachine):
         self.awaited[writer] = {}
         for name in [name for name in self.twin.open if name[0] == writer]:
             self.twin.cut(name)
-        assert writer not in self.state.lingering_writers()
+        assert writer not in self.state.lingering()
 
     @precondition(lambda self: self.twin.held)
     @rule(share=st.sampled_from([0.9, 0.6, 0.01, 1]))
@@ -218,7 +218,7 @@ class TableAgainstTwin(RuleBasedStateMachine):
         if old.masses is not None:
             new.masses[:] = old.masses
         if old.unfinished:
-            for steps in old.unfinished.pieces():
+            if steps := old.unfinished.waiting():
                 new.insert(new.store.take_in(old.store.hand_out(steps)))
             new.unfinished.dropped = old.unfinished.dropped
         self.check_draw(Transitions(frame_stack=2))
@@ -271,11 +271,12 @@ class TableAgainstTwin(RuleBasedStateMachine):
     @invariant()
     def the_pool_holds_just_what_is_referenced(self):
         table, store, ring = self.table, self.table.store, self.table.ring
-        waiting = table.unfinished.pieces() if table.unfinished else []
+        waiting = table.unfinished and table.unfinished.waiting()
         owners = [np.zeros(1, int)]
         for number in store.chunked:
             owners.append(ring.read(store.columns[number], ring.tail, ring.head))
-            owners += [(piece.obs + piece.rest)[number] for piece in waiting]
+            if waiting:
+                owners.append((waiting.obs + waiting.rest)[number])
             if number < table.schema.obs_fields:
                 owners.append(store.entries[f"obs{number}"])
         references = np.concatenate(owners)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import queue
 import re
 import tracemalloc
 
@@ -9,12 +10,22 @@ import grpc
 import numpy as np
 import pytest
 
-from replay_client import Actor, Episodes, InvalidInputError, Learner, Sequences, limits
+from replay_client import (
+    Actor,
+    Episodes,
+    InvalidInputError,
+    Learner,
+    Sequences,
+    Transitions,
+    limits,
+)
 from replay_client.cluster.shard import methods_of
+from replay_client.data.schema import infer
 from replay_client.wire import replay_pb2 as pb
+from replay_client.wire.schemas import write_nest
 from replay_server import Server, Table, machine
 from replay_server.core import state
-from replay_server.service import admission, screening
+from replay_server.service import admission, metrics, screening
 from tests.core import twin
 from tests.storage.inline import Traffic, hosted
 from tests.support import PATIENCE, ROOT, episode, raises_naming
@@ -110,9 +121,73 @@ def test_what_would_not_fit_in_a_shards_memory_is_refused(monkeypatch):
             learner.sample("plain", 60)
         assert len(learner.sample("plain", 20).keys) == 20
         assert len(learner.sample("packed", 60).keys) == 60  # the learner unpacks these
-        with raises_naming(InvalidInputError, "weights", "spare memory"):
+        with raises_naming(InvalidInputError, "weights", "spare"):
             learner.publish(np.zeros(220 * limits.MIB, np.uint8))
         assert learner.publish(np.ones(3)) == actor.weights()[0]
+
+
+def test_weights_that_fit_once_fit_when_the_tables_are_full(monkeypatch):
+    monkeypatch.setattr(machine, "memory_limit", lambda: 300 * limits.MIB)
+    with (
+        Server([Table("t", compression="none")]) as server,
+        Actor(server.address) as actor,
+        Learner(server.address) as learner,
+    ):
+        with raises_naming(InvalidInputError, 40 * limits.MIB, "max_bytes"):
+            learner.publish(np.zeros(41 * limits.MIB, np.uint8))
+        learner.publish(np.zeros(40 * limits.MIB, np.uint8))
+        actor.insert_batch("t", np.zeros((130, limits.MIB), np.uint8))
+        actor.flush()
+        assert actor.info("t").evicted
+        idle = queue.SimpleQueue()  # a publisher that announces its weights, and sends none
+        idle.put(header(1, 40 * limits.MIB))
+        with calls(server.address) as methods:
+            waiting = methods["Publish"].future(iter(idle.get, None))
+            assert learner.publish(np.ones(40 * limits.MIB, np.uint8)) == actor.weights()[0]
+            assert not waiting.done()
+            idle.put(None)
+
+
+def header(version, size):
+    piece = pb.WeightsPiece(header=pb.WeightsPiece.Header(version=version))
+    write_nest(piece.header.nest, infer(np.zeros(size, np.uint8), "weights"))
+    return piece.SerializeToString()
+
+
+def test_no_version_ends_all_publishing(server, actor, learner):
+    with calls(server.address) as methods, pytest.raises(grpc.RpcError, match="past the clock"):
+        methods["Publish"](iter([header(2**62, 0)]))
+    assert learner.publish(1.0) == actor.weights()[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "view"),
+    [
+        ({"reward": np.zeros((4, 2048), np.float32)}, Transitions(n_step=4096)),
+        ({"obs": np.zeros((5, 0))}, Transitions(n_step=2048, frame_stack=2048)),
+        ({"obs": np.zeros((5, 0))}, Sequences(2048, pad=True, frame_stack=2048)),
+    ],
+    ids=["rewards", "stacks", "sequences"],
+)
+def test_a_small_batch_that_takes_much_to_make_is_refused(table, actor, learner, changes, view):
+    actor.insert_episode(table, episode(0, 4) | changes)
+    actor.flush()
+    with raises_naming(InvalidInputError, limits.MAX_BATCH_BYTES):
+        learner.sample(table, 64, view=view)
+
+
+def test_a_refusal_is_repeated_only_for_its_own_table_and_sequence():
+    def insert(table, sequence, data):
+        request = pb.InsertRequest(sequence=sequence)
+        request.open.table, request.open.writer, request.steps.count = table, 42, 1
+        write_nest(request.open.schema.item, infer(np.uint8(0), "item"))
+        request.steps.columns.add(plain=pb.Tensor(dtype="uint8", shape=[1], data=data))
+        return next(methods["Insert"](iter([request.SerializeToString()]))).refusal.reason
+
+    with Server([Table("a"), Table("b")]) as server, calls(server.address) as methods:
+        assert "got 0" in insert("a", 1, b"")
+        assert "as first sent under sequence 1" in insert("a", 1, b"x")
+        assert insert("a", 2, b"x") == insert("b", 1, b"x") == ""
 
 
 def test_connections_past_the_limit_are_refused_until_one_leaves(monkeypatch):
@@ -179,7 +254,7 @@ def test_the_docs_state_every_limit():
     scales = {"": 1, " MiB": 1 << 20, " GiB": 1 << 30}
     figures = re.findall(r"(\d[\d,]*)( [MG]iB|)", text)
     stated = {int(number.replace(",", "")) * scales[unit] for number, unit in figures}
-    for module in (limits, admission, screening, state):
+    for module in (limits, admission, metrics, screening, state):
         for name, value in vars(module).items():
             assert not name.startswith("MAX_") or value in stated, name
 

@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from replay_client import Actor, InvalidInputError, Learner, ReplayError, ReplayTimeoutError
 from replay_server import Server, Table
 from replay_server.cli.settings import server_arguments
+from replay_server.service.metrics import MAX_SCRAPES
 from tests.cli.command import serving
 from tests.monitoring.support import ODD_NAME, fetch, scrape
 from tests.support import ROOT, eventually, free_port, free_ports, is_listening
@@ -137,6 +138,21 @@ def test_metrics_are_served_on_the_shards_host_only(server, ports):
     ]
     bound = {tuple(each.laddr) for each in sockets if each.laddr.port in ports}
     assert bound == {("127.0.0.1", port) for port in ports}
+
+
+def test_idle_callers_are_limited(server, ports):
+    def served():
+        with socket.create_connection(("127.0.0.1", ports[0])) as connection:
+            with contextlib.suppress(ConnectionError):
+                connection.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
+                return connection.makefile("rb").read().startswith(b"HTTP/1.0 200")
+            return False
+
+    with contextlib.ExitStack() as stack:
+        for _ in range(MAX_SCRAPES + 1):
+            stack.enter_context(socket.create_connection(("127.0.0.1", ports[0])))
+        assert not served()
+    eventually(served)
 
 
 def test_a_taken_port_is_named():

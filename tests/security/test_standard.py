@@ -37,6 +37,13 @@ def test_the_health_of_an_unknown_service(channel):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("raw", [b"\xff\xff", about("a") * 2000], ids=["broken", "long"])
+def test_a_bad_health_request_is_refused(channel, raw):
+    with pytest.raises(grpc.RpcError) as caught:
+        channel.unary_unary(f"/{HEALTH}/Check")(raw, PATIENCE)
+    assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
 def test_watches_are_limited_and_leave_checks_alone(channel):
     watch, held = channel.unary_stream(f"/{HEALTH}/Watch"), []
 

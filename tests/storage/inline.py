@@ -45,7 +45,7 @@ async def hosted(table, data_dir=None, salvage=False):
     state = TableState(spec_of(table, 1), 0, budget.max_bytes(table), np.random.default_rng(0))
     async with open_directory(config, [state]) as [disk]:
         served = HostedTable(state, disk, budget, lambda: None)
-        for timer in served._dismissals.values():  # tests say when a writer is gone
+        for timer in served.presence._timers.values():  # tests say when a writer is gone
             timer.cancel()
         yield served
 
@@ -137,5 +137,5 @@ class Traffic:
             await table.draw(pb.Draw(count=3), pb.SampleResponse())
         else:
             self._playing = {key: value for key, value in self._playing.items() if key[0] != 2}
-            table._dismissals[2] = None
-            table._dismiss(2)
+            if 2 in (lingering := state.lingering()):
+                table._dismiss(2, lingering[2])
