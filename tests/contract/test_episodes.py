@@ -15,8 +15,8 @@ from tests.support import (
     episode,
     eventually,
     raises_naming,
-    start_python,
     write_episode,
+    write_two_steps_and_die,
 )
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -240,21 +240,7 @@ def test_an_episode_cut_short_is_kept_as_truncated(server, learner, table, kind,
 @every_kind
 @pytest.mark.layouts(3)
 def test_a_killed_actors_episode_is_kept_as_truncated(server, learner, table, kind):
-    script = """
-        import sys
-        from replay_client import Actor
-        actor = Actor(sys.argv[1])
-        writer = actor.writer(sys.argv[2])
-        writer.reset(0)
-        writer.step(0, 1, 0.0, False, False)
-        writer.step(0, 2, 0.0, False, False)
-        actor.flush()
-        print("flushed", flush=True)
-        input()
-    """
-    with start_python(script, server.address, table) as process:
-        assert process.stdout.readline() == "flushed\n"
-        process.kill()
+    write_two_steps_and_die(server.address, table)
     assert_one_truncated_episode(learner, table)
 
 

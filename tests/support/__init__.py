@@ -6,7 +6,13 @@ from tests.support.episodes import KINDS, episode, write_episode
 from tests.support.frequencies import assert_frequencies, chi_square_p_value
 from tests.support.markdown import python_blocks, run_blocks
 from tests.support.ports import free_port, free_ports, is_listening
-from tests.support.processes import ROOT, PeerCluster, run_python, start_python
+from tests.support.processes import (
+    ROOT,
+    PeerCluster,
+    run_python,
+    start_python,
+    write_two_steps_and_die,
+)
 from tests.support.waiting import PATIENCE, eventually
 
 __all__ = [
@@ -32,4 +38,5 @@ __all__ = [
     "run_python",
     "start_python",
     "write_episode",
+    "write_two_steps_and_die",
 ]

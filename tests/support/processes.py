@@ -33,6 +33,25 @@ def start_python(code, *args):
     )
 
 
+def write_two_steps_and_die(address, table):
+    """An actor process sees observations 0, 1 and 2, with rewards of 1, and is killed."""
+    script = """
+        import sys
+        from replay_client import Actor
+        actor = Actor(sys.argv[1])
+        writer = actor.writer(sys.argv[2])
+        writer.reset(0)
+        writer.step(0, 1, 1, False, False)
+        writer.step(0, 2, 1, False, False)
+        actor.flush()
+        print("flushed", flush=True)
+        input()
+    """
+    with start_python(script, address, table) as process:
+        assert process.stdout.readline() == "flushed\n"
+        process.kill()
+
+
 class PeerCluster:
     """One `serve --peers` process for each shard, as on separate hosts.
 

@@ -9,8 +9,8 @@ from tests.support import (
     PATIENCE,
     assert_frequencies,
     raises_naming,
-    start_python,
     write_episode,
+    write_two_steps_and_die,
 )
 
 pytestmark = pytest.mark.layouts(1)
@@ -153,21 +153,7 @@ def test_episodes_may_have_one_step(actor, table, drawn, kind):
 
 
 def test_the_tail_of_a_killed_actors_episode_becomes_drawable(server, table, drawn):
-    script = """
-        import sys
-        from replay_client import Actor
-        actor = Actor(sys.argv[1])
-        writer = actor.writer(sys.argv[2])
-        writer.reset(0)
-        writer.step(0, 1, 1, False, False)
-        writer.step(0, 2, 1, False, False)
-        actor.flush()
-        print("flushed", flush=True)
-        input()
-    """
-    with start_python(script, server.address, table) as process:
-        assert process.stdout.readline() == "flushed\n"
-        process.kill()
+    write_two_steps_and_die(server.address, table)
     assert drawn(THREE_STEPS, "reward", "next_obs", "discount", "terminated", "truncated") == {
         (1.5, 2, 0.25, False, True),
         (1, 2, 0.5, False, True),
