@@ -122,6 +122,9 @@ class Stream:
                 for response in responses:
                     self._receive(response)
             except grpc.RpcError as error:
+                # The error is the call itself, which its traceback would keep alive until exit.
+                # Freed then, it waits for ever for a lock that a stopped gRPC thread may hold.
+                error.__traceback__ = None
                 if not responses.cancelled():  # or the shard is known to be lost already
                     self.fault = self.shard.failed(error)
             except (ValueError, StopIteration):

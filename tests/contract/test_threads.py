@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from replay_client import Actor, ReplayError
-from tests.support import PATIENCE, write_episode
+from tests.support import PATIENCE, run_python, write_episode
 
 pytestmark = pytest.mark.layouts(1)
 
@@ -65,3 +65,21 @@ def test_a_dropped_writer_with_a_priority_lag_is_let_go(table, actor):
     del writer
     gc.collect()
     assert dropped() is None
+
+
+def test_a_closed_client_leaves_no_call_for_the_collector(server, table):
+    """One that is collected at exit may wait for ever, for a lock held by a stopped thread."""
+    script = """
+        import gc, sys, grpc
+        from replay_client import Actor, Learner
+        gc.disable()
+        with Actor(sys.argv[1]) as actor, Learner(sys.argv[1]) as learner:
+            actor.insert(sys.argv[2], 1)
+            learner.sample(sys.argv[2], 1)
+            learner.publish(1)
+            actor.weights()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        print(sum(isinstance(each, grpc.Call) for each in gc.garbage))
+    """
+    assert run_python(script, server.address, table) == "0\n"

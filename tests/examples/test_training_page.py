@@ -20,6 +20,9 @@ def test_the_page_trains_a_network_and_hands_it_to_an_actor(actor, learner, tabl
     blocks = python_blocks(ROOT / "docs" / "training.md")
     names = run_blocks(blocks, actor=actor, learner=learner, table=table)
 
-    torch.testing.assert_close(names["policy"].state_dict(), names["network"].state_dict())
+    published = {name: torch.from_numpy(each) for name, each in actor.weights()[1].items()}
+    torch.testing.assert_close(names["policy"].state_dict(), published)
+    # The page trains a little more after it has published.
+    torch.testing.assert_close(published, names["network"].state_dict(), atol=0.3, rtol=0)
     assert names["errors"].abs().mean() < 0.1
     assert np.ptp(learner.sample(table, 64).probabilities) > 0

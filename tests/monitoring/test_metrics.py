@@ -200,7 +200,11 @@ def test_promtool_finds_no_fault(server, ports):
 
 @pytest.mark.slow
 def test_prometheus_scrapes_every_shard_and_takes_the_manuals_queries(tmp_path):
-    command, web, ports = [program("prometheus")], free_port(), free_ports(2)
+    command, web, ports = (
+        [program("prometheus"), "--config.file=prometheus.yml"],
+        free_port(),
+        free_ports(2),
+    )
     job = {"job_name": "replay", "static_configs": [{"targets": [f"127.0.0.1:{p}" for p in ports]}]}
     config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}
     (tmp_path / "prometheus.yml").write_text(json.dumps(config))
