@@ -53,20 +53,6 @@ def _parse_view(data: bytes) -> View | None:
     return None
 
 
-def write_drawn(message: pb.Drawn, drawn: Drawn, schema: bytes) -> None:
-    message.schema = schema
-    for (name, number), array in drawn.outputs.items():
-        output = message.outputs.add(name=name, field=number)
-        if number is None or number in drawn.chunks:
-            tensors.write_array(output.tensor, array)
-        else:
-            tensors.write_rows(output.tensor, array, drawn.schema.fields[number])
-    for number, chunks in drawn.chunks.items():
-        tensors.write_chunks(message.chunks[number], chunks)
-    tensors.write_array(message.keys, drawn.keys)
-    tensors.write_array(message.probabilities, drawn.probabilities)
-
-
 def read_drawn(message: pb.Drawn) -> Drawn:
     """The arrays are read-only. NumPy checks that each has the bytes that its shape needs."""
     schema = parse_schema(message.schema)

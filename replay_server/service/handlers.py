@@ -106,19 +106,19 @@ class Handlers:
             if table is None:
                 table = self._open(request)
                 response.spec.CopyFrom(write_spec(table.spec))
-            start = time.perf_counter()
+            start, drawn = time.perf_counter(), []
             try:
                 if request.HasField("updates"):
                     await self._update(table, request.updates)
                     response.warning = table.disk.trouble
                 if request.HasField("draw"):
-                    await table.draw(request.draw, response)
+                    drawn = await table.draw(request.draw, response)
                     table.latencies["sample"].add(time.perf_counter() - start)
                 elif request.HasField("updates"):
                     table.latencies["update"].add(time.perf_counter() - start)
             except Exception as error:
                 response = pb.SampleResponse(refusal=_refusal(error))
-            await context.write(response)
+            await context.write(b"".join([response.SerializeToString(), *drawn]))
 
     async def update_priorities(
         self, request: pb.UpdatePrioritiesRequest, _: Context

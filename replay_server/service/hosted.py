@@ -11,7 +11,7 @@ from replay_client.data.spec import draw_bytes
 from replay_client.data.steps import Insertion
 from replay_client.views import View
 from replay_client.wire import replay_pb2 as pb
-from replay_client.wire.draws import read_view, write_drawn
+from replay_client.wire.draws import read_view
 from replay_client.wire.inserts import read_insertion, read_updates
 from replay_client.wire.schemas import write_schema
 from replay_server.core.episodes import Name
@@ -20,6 +20,7 @@ from replay_server.core.state import TableState
 from replay_server.core.table import TableShard
 from replay_server.service.ages import Ages
 from replay_server.service.budget import SMALL_BATCH_BYTES, Budget
+from replay_server.service.framing import Parts, write_drawn
 from replay_server.service.gate import Gate
 from replay_server.service.meters import Histogram, round_numbers
 from replay_server.service.presence import Presence
@@ -133,7 +134,9 @@ class HostedTable:
             self._stir_peers()
         return stale
 
-    async def draw(self, draw: pb.Draw, response: pb.SampleResponse) -> None:
+    async def draw(self, draw: pb.Draw, response: pb.SampleResponse) -> Parts:
+        """Fills in all of `response` but what was drawn, which it returns."""
+        parts: Parts = []
         state, spec, table, mass = self.state, self.spec, self.state.table, 0.0
         view = read_view(draw.view)
         spec.check_draw(view, draw.count, draw.distinct)
@@ -160,7 +163,7 @@ class HostedTable:
                 sent = sum(sum(map(len, each.blobs)) for each in drawn.chunks.values())
                 limits.within("bytes of chunks in one batch", sent, limits.MAX_BATCH_BYTES)
                 self._budget.check_batch(sent)
-                write_drawn(response.drawn, drawn, self._schema(table))
+                parts = write_drawn(pb.SampleResponse, drawn, self._schema(table))
                 self.ages.drew(drawn.keys, time.time())
                 self._drew(steps)
         status = response.status
@@ -168,6 +171,7 @@ class HostedTable:
         status.version = self.gate.version
         status.inserted.extend(state.ledger.inserted)
         status.sampled.extend(state.ledger.sampled)
+        return parts
 
     def _check_size(self, schema: Schema, view: View | None, packed: bool, count: int) -> None:
         size = count * draw_bytes(view, schema)
@@ -191,7 +195,9 @@ class HostedTable:
             response.time, response.writer, response.tally = self.state.newest
             drawn = table.newest()
             drawn.unpack()
-            write_drawn(response.drawn, drawn, self._schema(table))
+            response.MergeFromString(
+                b"".join(write_drawn(pb.LastResponse, drawn, self._schema(table)))
+            )
         return response
 
     def info(self) -> pb.InfoResponse:

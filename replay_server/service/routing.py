@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from replay_client import InvalidInputError, ReplayError
 from replay_client.cluster.shard import SERVICE
@@ -36,9 +36,13 @@ def route(handlers: object, admission: Admission) -> grpc.GenericRpcHandler:
             request_deserializer=(
                 None if request_type else functools.partial(screened, method.input_type)
             ),
-            response_serializer=getattr(pb, method.output_type.name).SerializeToString,
+            response_serializer=_serialized,
         )
     return grpc.method_handlers_generic_handler(SERVICE.full_name, methods)
+
+
+def _serialized(response: Message | bytes) -> bytes:
+    return response if isinstance(response, bytes) else response.SerializeToString()
 
 
 def _guarded(
