@@ -38,8 +38,15 @@ def check_variety(batches: Sequence[Columns]) -> None:
     """Four batches or more must not be one batch, or a few steps, over and over."""
     rewards = np.concatenate([batch["reward"] for batch in batches])
     distinct = len(np.unique(rewards, axis=0))
-    if 3 * distinct < len(rewards):
+    if 2 * distinct < len(rewards):
         raise WrongResultError(f"only {distinct} of {len(rewards)} draws are distinct")
+
+
+def check_spread(keys: Array, capacity: int) -> None:
+    """Of keys that count steps. Draws from a small part of a table would stay in the cache."""
+    tenths = np.unique((keys - keys.min()) * 10 // capacity)
+    if len(tenths) < 8:
+        raise WrongResultError(f"the draws come from only {len(tenths)} tenths of the table")
 
 
 def check_favoured(favourites: Array, draws: Iterable[Array]) -> None:

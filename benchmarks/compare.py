@@ -35,7 +35,7 @@ def compare(
     for tape in {WORKLOADS[name].tape for name in workloads}:
         TAPES[tape]()  # records it now, since the peers' environments cannot
     tuned = {
-        who: [*KEEP_FREED_MEMORY, *python] if who == "reverb" else python
+        who: [*KEEP_FREED_MEMORY, *python] if who != "ours" else python
         for who, python in pythons.items()
     }
 
@@ -66,7 +66,9 @@ def machine() -> str:
 
 def _table_size(contender: str, workload: Workload, steps: int) -> int:
     hard_for_cpprb = workload.tape == "atari" or workload.job == "write_steps"
-    small = contender == "reverb" or (contender == "cpprb" and hard_for_cpprb)
+    # A server's fixed memory must be spread over as many steps as ours is.
+    hard_for_reverb = workload.job != "memory"
+    small = (contender == "reverb" and hard_for_reverb) or (contender == "cpprb" and hard_for_cpprb)
     return min(steps, SMALL_TABLE) if small else steps
 
 
@@ -81,14 +83,15 @@ def _notes(results: dict[str, dict[str, Result]], rounds: int, seconds: float) -
     )
     if len({result.entry.steps for result in everything}) > 1:
         yield (
-            f"Reverb's tables hold only {SMALL_TABLE:,} steps, as do cpprb's for Atari and for "
-            "single steps. A smaller table is faster, so this is in their favour."
+            f"For speed, Reverb's tables hold only {SMALL_TABLE:,} steps, which is in its favour. "
+            "So do cpprb's for Atari and for single steps."
         )
     if "reverb" in versions:
         yield (
             "Reverb has no batch insert and always prefetches, so those rows repeat its others. "
             "Sequences start at every 40th step, where its chunks do, and it delivers 80 frames "
-            "to our 81. For speed, its allocator is told to keep freed memory."
+            "to our 81. For speed, both peers' allocators are told to keep freed memory. For "
+            "memory, Reverb has chunks of 40 steps, which took less than chunks of 16."
         )
     waited = [result for row in results.values() if len(row) > 1 for result in row.values()]
     if idle := [result.idle_cores for result in waited if result.idle]:

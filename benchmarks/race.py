@@ -54,8 +54,8 @@ def race(
         for entry in entries:
             worker = stack.enter_context(closing(Worker(entry, pythons[entry.contender])))
             running.append((worker, Result(entry, worker.call("prepare"))))
-        for _ in range(rounds):
-            for worker, result in running:
+        for turn in range(rounds):
+            for worker, result in running[:: -1 if turn % 2 else 1]:
                 idle, span = worker.call("span", seconds)
                 result.idle.append(idle)
                 result.spans.append(span)

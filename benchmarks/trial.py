@@ -46,6 +46,7 @@ class Trial:
         self._empty_bytes = self.meter.resident_bytes() if self.meter.servers else own_bytes
         errors = np.random.default_rng(0).exponential(size=(101, self.workload.batch_size))
         self._priorities = itertools.cycle(errors)
+        self._keys_count_steps = name == "ours" and entry.options.get("shards", 1) == 1
         self._written = 0
         self._last_drawn: list[Columns] = []
 
@@ -113,7 +114,10 @@ class Trial:
         if self.workload.writes:
             checks.check_count(self._written, self.contender.inserted())
         draws = self.contender.draws({}) if self.workload.writes else self._draws
-        batches = [*self._last_drawn, *(data for data, _ in itertools.islice(draws, 4))]
+        fresh, keys = zip(*itertools.islice(draws, 4), strict=True)
+        if self._keys_count_steps:
+            checks.check_spread(np.concatenate(keys), self.contender.capacity)
+        batches = [*self._last_drawn, *fresh]
         checks.check_variety(batches)
         size = self.workload.batch_size
         for data in batches:

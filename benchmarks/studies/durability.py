@@ -52,7 +52,7 @@ def _large_table() -> Iterator[Target]:
             ours.fill()
             ours.learner.sample(TABLE, 1)  # a view's first draw builds its index
             with actors_writing(ours, 1, _confirmed_episodes):
-                waits = sample_waits(ours, until=_two_more_snapshots(ours, Path(data_dir)))
+                waits = sample_waits(ours, until=_two_more_snapshots(Path(data_dir)))
             before = ours.learner.info(TABLE)
         yield (
             f"Longest wait of a draw over two snapshots of a {figure(before.bytes / 1e9)} GB table",
@@ -74,14 +74,17 @@ def _large_table() -> Iterator[Target]:
         yield "Restoring that table", measured, "at least 200 MB/s", speed >= 200
 
 
-def _two_more_snapshots(ours: Ours, data_dir: Path) -> Callable[[], bool]:
-    """The first may be under way already, but the second is seen from start to end."""
+def _two_more_snapshots(data_dir: Path) -> Callable[[], bool]:
+    """The first may be under way already, but the second is seen from start to end.
+
+    It asks the shard nothing: an untimed call could sit out the stall that is being looked for.
+    """
     [snapshot] = data_dir.rglob(SNAPSHOT)
-    seen, limit = {snapshot.stat().st_mtime_ns}, ours.inserted() + 5 * ours.capacity
+    seen, limit = {snapshot.stat().st_mtime_ns}, time.monotonic() + 600
 
     def taken() -> bool:
-        if ours.inserted() > limit:
-            raise RuntimeError("the table turned over five times without two snapshots")
+        if time.monotonic() > limit:
+            raise RuntimeError("ten minutes of inserts brought on fewer than two snapshots")
         seen.add(snapshot.stat().st_mtime_ns)
         return len(seen) > 2
 

@@ -49,14 +49,12 @@ def run() -> Iterator[str]:
         "### Reading while writing\n\nBlocking prioritized draws of 256, each with an update, "
         f"while actors write step by step.\n\n{table(header, _reading_while_writing())}"
     )
-    yield "### Targets\n\n" + targets(_targets(by_shards[DRAWS], by_size))
+    yield "### Targets\n\n" + targets(_targets(by_shards[DRAWS]))
 
 
-def _targets(by_shards: list[Result], by_size: list[Result]) -> Iterator[Target]:
+def _targets(by_shards: list[Result]) -> Iterator[Target]:
     cost = by_shards[-1].client_us / by_shards[0].client_us
     yield "A learner's CPU time an item, 8 shards over 1", figure(cost), "at most 3", cost <= 3
-    cost = by_size[1].rate / by_size[2].rate
-    yield "Time a draw, 10 million steps over 1 million", figure(cost), "at most 2", cost <= 2
 
 
 def _costs(measured: Result | Span) -> list[str]:

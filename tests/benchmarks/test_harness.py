@@ -59,6 +59,9 @@ def test_a_wrong_sequence_is_caught():
 def test_repeated_batches_lost_steps_and_ignored_updates_are_caught():
     with pytest.raises(WrongResultError, match="distinct"):
         checks.check_variety([TAPE.transitions(STEPS)] * 4)
+    checks.check_spread(np.arange(0, 1000, 7), capacity=1000)
+    with pytest.raises(WrongResultError, match="tenths"):
+        checks.check_spread(np.arange(500), capacity=1000)
     with pytest.raises(WrongResultError, match="arrived"):
         checks.check_count(written=1_000, inserted=999)
     with pytest.raises(WrongResultError, match="no effect"):
