@@ -9,6 +9,7 @@ from replay_client.cluster.addresses import parse_addresses
 from replay_client.cluster.session import Link, Session
 from replay_client.cluster.shard import Access, check_token
 from replay_client.cluster.tls import TLS, tls_from_environment
+from replay_client.data.spec import TableSpec
 from replay_client.errors import InvalidInputError
 from replay_client.info import TableInfo, table_info
 from replay_client.limits import real_number
@@ -44,6 +45,11 @@ class Client(Generic[Link]):
         if self._current.pid != os.getpid():
             self._current = Session(self._addresses, self._access, self)
         return self._current
+
+    def _spec(self, table: str) -> TableSpec:
+        """For the server's commands. It is not public."""
+        session = self._session
+        return session.cluster(session.patience()).table(table)
 
     def tables(self) -> list[str]:
         session = self._session

@@ -69,6 +69,7 @@ def _run(plan: Plan, job: str, together: Any) -> tuple[int, float, float, Array]
             together.abort()
             raise
         together.wait()
+        _repeat(plan, work, min(_WARM_UP, plan.seconds))  # uses up what was prefetched meanwhile
         start, cpu = time.perf_counter(), time.process_time()
         steps, calls = _repeat(plan, work, plan.seconds)
         return steps, time.perf_counter() - start, time.process_time() - cpu, calls

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 # Between these, no sum of masses overflows and no probability rounds to zero.
 MIN_MASS, MAX_MASS = 1e-100, 1e190
-_LINK_BYTES = 16  # to find one frame of a window, however small the frame is
+_ADDRESS_BYTES = 16  # to find one frame of a window, however small the frame is
 
 
 @dataclass(frozen=True)
@@ -167,11 +167,11 @@ def draw_bytes(view: View | None, schema: Schema, packed_by: TableSpec | None = 
     match view:
         case Transitions():
             rewards = sum(schema.fields[n].row_bytes for n in schema.numbers["reward"])
-            links = (view.n_step + 1) * view.frame_stack * _LINK_BYTES
+            links = (view.n_step + 1) * view.frame_stack * _ADDRESS_BYTES
             return 2 * view.frame_stack * obs_bytes + rest + (view.n_step - 1) * rewards + links
         case Sequences():
             steps = view.past + view.length
-            return (steps + 1) * view.frame_stack * (obs_bytes + _LINK_BYTES) + steps * rest
+            return (steps + 1) * view.frame_stack * (obs_bytes + _ADDRESS_BYTES) + steps * rest
     return obs_bytes + rest
 
 

@@ -18,6 +18,7 @@ from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.draws import read_drawn, write_view
 
 _ROUND_BYTES = 4 * limits.MIB  # more batches in one round than fit in this gain nothing
+_KEY_AND_CHANCE = 16  # bytes
 
 Statuses = dict[int, pb.Status]
 
@@ -136,7 +137,7 @@ class Sampler:
         view = self._spec.resolve(self.view, self._schema)
         if isinstance(view, Episodes):  # each batch has a length of its own
             return 1
-        fit = _ROUND_BYTES // (self.batch_size * (draw_bytes(view, self._schema) + 16))
+        fit = _ROUND_BYTES // (self.batch_size * (draw_bytes(view, self._schema) + _KEY_AND_CHANCE))
         if self._spec.samples_per_insert:  # as many as would be let through one by one
             steps = self.batch_size * (view.length if isinstance(view, Sequences) else 1)
             fit = min(fit, 1 + int((self._lead(statuses) + self._spec.tolerance) // steps))

@@ -23,7 +23,10 @@ def bench(
         str | None, option("address", "HOST:PORT", "Any shard. Without it, a server is started.")
     ] = None,
     table: Annotated[
-        str, typer.Option(metavar="NAME", help="A table of its own, which is left full of noise.")
+        str,
+        typer.Option(
+            metavar="NAME", help="A table of its own: noise fixes its schema, and fills it."
+        ),
     ] = "bench",
     shards: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Of the server that is started (1).")
@@ -32,7 +35,7 @@ def bench(
     obs_bytes: Annotated[
         int, typer.Option(min=1, max=limits.MAX_ITEM_BYTES // 2, metavar="N", help="Of a step.")
     ] = 100,
-    batch_size: Annotated[int, typer.Option(min=1, metavar="N")] = 256,
+    batch_size: Annotated[int, typer.Option(min=1, max=limits.MAX_BATCH_STEPS, metavar="N")] = 256,
     seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="For each row.")] = 2,
     token_file: TokenFile = None,
     tls_ca: TlsCa = None,
@@ -42,6 +45,7 @@ def bench(
     """Measure how fast a server takes steps and gives transitions."""
     limits.real_number("--seconds", seconds, 0)
     token, tls = read_token(token_file), make_tls(tls_ca, tls_cert, tls_key)
+    server_name = address or "started for this run"
     with contextlib.ExitStack() as stack:
         if address is None:
             steps = max(min(_EMBEDDED_STEPS, _EMBEDDED_BYTES // obs_bytes), 4 * (shards or 1))
@@ -49,18 +53,26 @@ def bench(
             server = Server(tables, shards=shards or 1, token=token, tls=tls)
             address = stack.enter_context(server).address
         elif shards is not None:
-            raise InvalidInputError("--shards is for the server that bench starts: drop --address")
+            raise InvalidInputError(
+                "--shards is for the server that bench starts: drop --address and REPLAY_ADDRESS"
+            )
         actor = Actor(address, token=token, tls=tls, connect_timeout=10)
         learner = stack.enter_context(Learner(address, token=token, tls=tls, connect_timeout=10))
         _check_table(learner, table)
         plan = Plan(actor, learner, table, obs_bytes, batch_size, seconds)
-        rows = [_row(figures, obs_bytes) for figures in measure(plan, clients)]
+        try:
+            rows = [_row(figures, obs_bytes) for figures in measure(plan, clients)]
+        except InvalidInputError as error:
+            raise InvalidInputError(
+                f"{error}\nThe benchmark needs a roomy table of its own, which is empty or was "
+                f"last used with the same --obs-bytes, and a batch that is within the limits"
+            ) from None
         info = learner.info(table)
     print_grid(["job"], _HEADINGS, rows)
     updates = ", each with an update" if info.kind == "prioritized" else ""
     typer.echo(
-        f"\nShards: {len(info.shards)}. Clients: {clients}. Steps in the {info.kind} table: "
-        f"{info.size:,}. Batches of {batch_size:,}{updates}.\n"
+        f"\nServer: {server_name}. Shards: {len(info.shards)}. Clients: {clients}.\n"
+        f"Steps in the {info.kind} table: {info.size:,}. Batches of {batch_size:,}{updates}.\n"
         f"MB/s counts observations, of which a drawn transition has two."
     )
 
@@ -71,8 +83,7 @@ def _check_table(learner: Learner, table: str) -> None:
             f"there is no table {table!r}. The benchmark fills one with noise, so give it its "
             f"own: add `--table bench:prioritized:1000000` to the server's command"
         )
-    session = learner._session
-    if session.cluster(session.patience()).table(table).samples_per_insert:
+    if learner._spec(table).samples_per_insert:
         raise InvalidInputError(
             f"table {table!r} has samples_per_insert, which would make the benchmark wait"
         )

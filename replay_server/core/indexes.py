@@ -122,10 +122,12 @@ class Index:
         near = []
         if window.back and len(starts):
             near.append(store.reach(store.after, starts, window.back - 1))
-            self.idle_links += window.back
+            self.idle_links += min(
+                window.back, store.entries["length"][store.episode[starts]].max()
+            )
         if window.ahead > 1 and len(ends):
             near.append(store.reach(store.before, ends, window.ahead - 2))
-            self.idle_links += window.ahead
+            self.idle_links += min(window.ahead, store.step[ends].max())
         if window.whole:
             near.append(store.entries["oldest"][store.episode[ends]])
         if near:

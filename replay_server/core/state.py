@@ -118,9 +118,9 @@ class TableState:
         self.priorities.awaited.pop(writer, None)
         if self.table is not None:
             before = self.inserted
-            self.table.cut(
-                names or [name for name in self.table.open_episodes if name[0] == writer]
-            )
+            if names is None:
+                names = [name for name in self.table.open_episodes if name[0] == writer]
+            self.table.cut(names)
             self._count_inserted(before, (time, writer, 0))
 
     def count_sampled(self, steps: int) -> None:

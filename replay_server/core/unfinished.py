@@ -12,13 +12,12 @@ from replay_server.core.episodes import LINK_BYTES, Name, names_of
 from replay_server.core.store import Store
 
 _PIECE_BYTES = 1100  # its Python objects, which dwarf a piece of one small step
-_JOINED_PIECES = 32
+_SMALL_PIECE_BYTES = 16_384  # the next piece is joined to one that holds less
 
 
 @dataclass
 class _Episode:
     pieces: list[Steps] = field(default_factory=list)  # one run each
-    loose: int = 0  # the last pieces, which are still as they came
     length: int = 0
     bytes: float = 0  # once stored, chunks included
 
@@ -48,7 +47,7 @@ class Unfinished:
         """The episodes that these steps would grow past the shard's room, and their lengths."""
         assert steps.runs is not None
         refused = {}
-        waiting = self._waiting_bytes
+        waiting = self._waiting_bytes + self._pieces * _PIECE_BYTES
         runs = zip(
             names_of(steps.runs), steps.runs.tolist(), self._bytes_by_run(steps), strict=True
         )
@@ -56,6 +55,7 @@ class Unfinished:
             episode = self.open[name] if start and name in self.open else _Episode()
             if start != episode.length:
                 continue
+            added += _PIECE_BYTES * (not ending and not start)
             # Open episodes evict nothing, so together they must fit by themselves.
             size = added + (episode.bytes if ending else waiting)
             if start + length > self._store.ring.slots or size > max_bytes:
@@ -111,13 +111,12 @@ class Unfinished:
             self._store.release(steps)
 
     def _extend(self, episode: _Episode, piece: Steps) -> None:
-        episode.pieces.append(piece)
-        episode.loose += 1
-        self._pieces += 1
-        if episode.loose == _JOINED_PIECES:
-            episode.pieces[-episode.loose :] = [self._joined(episode.pieces[-episode.loose :], 0)]
-            self._pieces -= episode.loose - 1
-            episode.loose = 0
+        pieces = episode.pieces
+        if pieces and pieces[-1].obs[0].nbytes + pieces[-1].rest[0].nbytes < _SMALL_PIECE_BYTES:
+            pieces[-1] = self._joined([pieces[-1], piece], 0)
+        else:
+            pieces.append(piece)
+            self._pieces += 1
 
     def _take(self, name: Name, ending: int) -> Steps:
         episode = self.open.pop(name)
@@ -127,17 +126,15 @@ class Unfinished:
         return self._joined(episode.pieces, ending)
 
     def _joined(self, pieces: list[Steps], ending: int) -> Steps:
-        whole = Steps.concatenate(pieces)
-        assert whole.runs is not None
-        if len(pieces) > 1:
-            # Each piece ends with the observation that the next begins with.
-            repeats = np.cumsum(whole.runs["length"][:-1] + 1) - 1
-            obs, rest = [rows[repeats] for rows in whole.obs], [rows[:0] for rows in whole.rest]
-            self._release([Steps(0, obs, rest)])
-            whole.obs = [np.delete(rows, repeats, axis=0) for rows in whole.obs]
-        run = whole.runs[:1].copy()
-        run["length"], run["ending"] = whole.count, ending
-        return Steps(whole.count, whole.obs, whole.rest, run)
+        *earlier, last = pieces
+        # Each piece ends with the observation that the next begins with.
+        obs = np.concatenate([*(piece.obs[0][:-1] for piece in earlier), last.obs[0]])
+        rest = np.concatenate([piece.rest[0] for piece in pieces])
+        self._release([Steps(0, [piece.obs[0][-1:]], [rest[:0]]) for piece in earlier])
+        run = pieces[0].runs
+        assert run is not None
+        run["length"], run["ending"] = len(rest), ending
+        return Steps(len(rest), [obs], [rest], run)
 
     def _bytes_by_run(self, steps: Steps) -> list[float]:
         assert steps.runs is not None

@@ -48,8 +48,7 @@ def import_table(
 
 
 def _announce_ratio(actor: Actor, table: str, progress: Progress) -> None:
-    session = actor._session
-    if ratio := session.cluster(session.patience()).table(table).samples_per_insert:
+    if ratio := actor._spec(table).samples_per_insert:
         progress.console.out(
             f"Table {table!r} has samples_per_insert={ratio:g}, so the import will wait for "
             f"learners to draw. With none running, import into a table without that setting.",

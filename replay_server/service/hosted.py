@@ -27,6 +27,7 @@ from replay_server.service.presence import Presence
 from replay_server.storage.disk import Disk
 
 _LATENCY_BOUNDS = round_numbers(-4, 1)  # seconds
+_MAX_HEARD_COUNT = 1 << 60  # leaves room to count on, in messages and in files
 
 
 class HostedTable:
@@ -220,6 +221,7 @@ class HostedTable:
         priorities, ledger = self.state.priorities, self.state.ledger
         if not len(news.inserted) == len(news.sampled) == self.spec.shards:
             raise InvalidInputError(f"news must have counts for {self.spec.shards} shards")
+        limits.within("a count of steps", max(*news.inserted, *news.sampled), _MAX_HEARD_COUNT)
         if priorities.highest < news.highest_priority <= self.spec.max_priority:
             priorities.highest = news.highest_priority
         inserted = sum(ledger.inserted)

@@ -3,12 +3,8 @@
 import asyncio
 import contextlib
 import itertools
-import socket
-import socketserver
 import threading
 from collections.abc import AsyncIterator, Iterator, Mapping
-from typing import Any
-from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, make_wsgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -18,11 +14,11 @@ from prometheus_client.utils import floatToGoString
 from replay_client import ReplayError
 from replay_client.wire import replay_pb2 as pb
 from replay_server.config import ShardConfig
+from replay_server.service.scraping import ScrapeServer
 from replay_server.service.stats import Stats
 
 _Labels = tuple[str, ...]
 
-MAX_SCRAPES = 32  # at once
 _PREFIX = "replay"
 # What each table has one figure for. A name that ends in _total is a counter.
 _FIGURES = {
@@ -50,7 +46,7 @@ async def serving_metrics(config: ShardConfig, port: int, stats: Stats) -> Async
     registry.register(_ShardCollector(config, stats))
     ProcessCollector(_PREFIX, registry=registry)
     try:
-        server = _Server(config.host, port)
+        server = ScrapeServer(config.host, port)
     except OSError as error:
         raise ReplayError(f"port {port} is taken: can't serve metrics there: {error}") from None
     server.set_app(make_wsgi_app(registry))
@@ -60,34 +56,6 @@ async def serving_metrics(config: ShardConfig, port: int, stats: Stats) -> Async
             yield
         finally:
             await asyncio.to_thread(server.shutdown)
-
-
-class _Handler(WSGIRequestHandler):
-    timeout = 10  # seconds
-
-    def log_message(self, *_: Any) -> None:
-        pass
-
-
-class _Server(socketserver.ThreadingMixIn, WSGIServer):
-    """prometheus_client's own would let idle callers use up the shard's threads and files."""
-
-    daemon_threads, request_queue_size = True, 2 * MAX_SCRAPES
-
-    def __init__(self, host: str, port: int) -> None:
-        self.address_family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-        self._room = threading.Semaphore(MAX_SCRAPES)
-        super().__init__((host, port), _Handler)
-
-    def verify_request(self, *_: Any) -> bool:
-        return self._room.acquire(blocking=False)
-
-    def finish_request(self, *request: Any) -> None:
-        try:
-            with contextlib.suppress(OSError):  # the caller left, or fell silent
-                super().finish_request(*request)
-        finally:
-            self._room.release()
 
 
 class _ShardCollector(Collector):

@@ -57,14 +57,16 @@ class Weights:
                     raise ReplayError(
                         "others are publishing too, and the shard has no room for all"
                     )
-            # Shielded, so that a publisher that leaves can't start a second write of the file.
-            return await asyncio.shield(self._keep(version, pieces))
-        finally:
+        except BaseException:
             self._arriving -= received
+            raise
+        # Shielded, so that a publisher that leaves can't start a second write of the file.
+        return await asyncio.shield(self._keep(version, pieces, size))
 
-    async def _keep(self, version: int, pieces: list[pb.WeightsPiece]) -> str:
+    async def _keep(self, version: int, pieces: list[pb.WeightsPiece], size: int) -> str:
         warning = ""
         async with self._saving:
+            self._arriving -= size
             if version <= self.version:
                 return warning
             try:

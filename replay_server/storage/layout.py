@@ -3,10 +3,10 @@
 import os
 import struct
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from replay_client.data.chunks import Chunks
 from replay_client.data.steps import RUN, PackedSteps, Steps
@@ -21,16 +21,20 @@ INSERT = struct.Struct("<QQd")  # the position before it, its writer, its time
 COUNTERS = struct.Struct("<QQQQd")  # evicted, sampled, stale updates, dropped, highest priority
 
 
+MAX_COUNT = 1 << 61  # no sound file has more, and sums of a few still fit in int64
+Count = Annotated[int, Field(ge=0, le=MAX_COUNT)]
+
+
 class Snapshot(BaseModel):
     """The first record of a snapshot: the table as it was when journal `generation` began."""
 
     name: str
     settings: dict[str, str | float]
-    generation: int
-    inserted: int
-    counters: tuple[int, int, int, int, float]
-    key_starts: list[tuple[int, int]]
-    ledger: tuple[list[int], list[int]]
+    generation: Count
+    inserted: Count
+    counters: tuple[Count, Count, Count, Count, float]
+    key_starts: list[tuple[Count, Count]]
+    ledger: tuple[list[Count], list[Count]]
     newest: tuple[float, int, int]
     blocks: dict[str, int]  # each file, oldest first, and the position after its last row
 

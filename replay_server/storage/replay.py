@@ -87,6 +87,7 @@ class Replay:
     def _go_to(self, stored: int) -> bool:
         """Readies the ring for steps that were stored there. False if it has them already."""
         table = self._table
+        _counts(stored)
         gap = stored - sum(stop - start for start, stop in self._holes) - table.ring.head
         if gap > 0 and self.salvaging and len(table.ring):
             self._holes.append((stored - gap, stored))
@@ -99,14 +100,14 @@ class Replay:
             self._state.table = self._state.prepare(parse_schema(bytes(parts[0])))
 
     def _keys(self, parts: Parts) -> None:
-        self._state.keys.starts = [
-            (a, b) for a, b in np.frombuffer(parts[0], "<i8").reshape(-1, 2).tolist()
-        ]
+        numbers = _counts(*np.frombuffer(parts[0], "<i8").tolist())
+        self._state.keys.starts = list(zip(numbers[::2], numbers[1::2], strict=True))
 
     def _counters(
         self, evicted: int, sampled: int, stale: int, dropped: int, highest: float
     ) -> None:
         state = self._state
+        _counts(evicted, sampled, stale, dropped)
         state.count_sampled(max(sampled - state.sampled, 0))
         state.stale_updates, state.priorities.highest = stale, highest
         if state.table is not None:
@@ -116,6 +117,7 @@ class Replay:
 
     def _ledger(self, parts: Parts) -> None:
         counts = np.frombuffer(parts[0], "<u8").reshape(2, self._state.spec.shards)
+        _counts(*counts.ravel().tolist())
         self._state.ledger.merge(*counts.tolist())
 
     def _insert(self, parts: Parts) -> None:
@@ -172,3 +174,9 @@ class Replay:
         held = (positions >= table.ring.tail) & (positions < table.ring.head)
         if table.masses is not None:
             table.masses[table.ring.slot_of(positions[held])] = masses[held]
+
+
+def _counts(*numbers: int) -> tuple[int, ...]:
+    if not all(0 <= number <= layout.MAX_COUNT for number in numbers):
+        raise ValueError("a count is out of range")
+    return numbers

@@ -35,6 +35,15 @@ def test_open_episodes_of_many_fields_take_about_the_bytes_that_they_count():
     assert 0.5 < taken / table.bytes < 1.25
 
 
+def test_open_episodes_that_arrive_step_by_step_take_little_more_than_their_steps():
+    table = table_of("episodic", obs_fields=1)
+    step_all(table, 100, 0)
+    at_first = table.bytes
+    for number in range(1, 30):
+        step_all(table, 100, number)
+    assert table.bytes - at_first == 29 * 100 * (1 + 1 + 4)
+
+
 def test_an_index_is_dropped_only_once_nobody_draws_from_it(monkeypatch):
     monkeypatch.setattr(indexes, "_IDLE_LINKS", 100)
     table = table_of("uniform", obs_fields=1)

@@ -25,7 +25,7 @@ from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.schemas import write_nest
 from replay_server import Server, Table, machine
 from replay_server.core import state
-from replay_server.service import admission, metrics, screening
+from replay_server.service import admission, scraping, screening
 from tests.core import twin
 from tests.storage.inline import Traffic, hosted
 from tests.support import PATIENCE, ROOT, episode, raises_naming
@@ -254,7 +254,7 @@ def test_the_docs_state_every_limit():
     scales = {"": 1, " MiB": 1 << 20, " GiB": 1 << 30}
     figures = re.findall(r"(\d[\d,]*)( [MG]iB|)", text)
     stated = {int(number.replace(",", "")) * scales[unit] for number, unit in figures}
-    for module in (limits, admission, metrics, screening, state):
+    for module in (limits, admission, scraping, screening, state):
         for name, value in vars(module).items():
             assert not name.startswith("MAX_") or value in stated, name
 

@@ -79,6 +79,7 @@ def test_damage_stops_the_start_and_a_salvage_keeps_what_is_sound(tmp_path, pref
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=80)
 @example(bytes.fromhex("0710df10df7a40fffdffff4a8b07ff4aff"))  # a run of billions of steps
+@example(bytes.fromhex("05f6fbfffffff7ff01"))  # a position past int64
 @given(st.binary(min_size=8, max_size=16))
 def test_no_file_makes_a_start_fail_without_saying_why(data):
     check_mutation(data)
