@@ -45,7 +45,10 @@ class _Fetcher:
         self._sampler, self._session = sampler, sampler.exchange.session
         # Under a ratio, each round is judged by the counts that the one before it left.
         self._wanted_threads = 1 if sampler.exchange.spec.samples_per_insert else min(prefetch, 2)
-        self._round = max(prefetch // 2, 1)
+        # A round costs a message for each shard, so with more shards it has more of the batches.
+        shards = len(sampler.exchange.cluster.shards)
+        self._longest_round = max(prefetch - math.ceil(prefetch / max(shards, 2)), 1)
+        self._round = 1
         self._room = prefetch  # batches that may still be asked for
         self._threads = 0
         self._ready: collections.deque[Unweighted] = collections.deque()
@@ -98,18 +101,20 @@ class _Fetcher:
                     self._changed.wait(timeout=1)
                 if self._over():
                     return
-                self._room -= self._round
+                asked = self._round
+                self._room -= asked
             # Only the learner's own wait logs or gives up: an outage may end before it begins.
             patience = Patience(None, math.inf, self._over, quiet=True)
             self._patience = patience
             batches, error = [], None
             try:
-                batches = self._sampler.draw(self._round, patience)
+                batches = self._sampler.draw(asked, patience)
             except Exception as caught:
                 error = caught
             with self._changed:
                 self._ready += batches
-                self._room += self._round - len(batches)
+                self._room += asked - len(batches)
+                self._round = self._sampler.fitting(self._longest_round)
                 self._changed.notify_all()
                 if error is not None:
                     self._error = error

@@ -48,7 +48,10 @@ class Sampler:
         return self.exchange.spec
 
     def draw(self, most: int, patience: Patience) -> list[Unweighted]:
-        """From 1 to `most` batches. The first call hears fresh masses; later ones use the last."""
+        """From 1 to `most` batches, which must be `fitting`.
+
+        The first call hears fresh masses; later ones use the last.
+        """
         alone = len(self._cluster.shards) == 1
         # A ratio must be judged on fresh counts, since other learners draw too.
         statuses = {} if self._spec.samples_per_insert else self._heard
@@ -131,17 +134,21 @@ class Sampler:
         self._schema = parts[0].schema
         return assemble(parts, order, self._spec.resolve(self.view, self._schema), batches)
 
-    def _batches_per_round(self, most: int, statuses: Statuses) -> int:
+    def fitting(self, most: int) -> int:
+        """How many batches are worth asking for at once, up to `most`."""
         if most == 1 or self._schema is None or self.distinct:
             return 1
         view = self._spec.resolve(self.view, self._schema)
         if isinstance(view, Episodes):  # each batch has a length of its own
             return 1
-        fit = _ROUND_BYTES // (self.batch_size * (draw_bytes(view, self._schema) + _KEY_AND_CHANCE))
-        if self._spec.samples_per_insert:  # as many as would be let through one by one
-            steps = self.batch_size * (view.length if isinstance(view, Sequences) else 1)
-            fit = min(fit, 1 + int((self._lead(statuses) + self._spec.tolerance) // steps))
-        return max(min(most, fit), 1)
+        batch_bytes = self.batch_size * (draw_bytes(view, self._schema) + _KEY_AND_CHANCE)
+        return max(min(most, _ROUND_BYTES // batch_bytes), 1)
+
+    def _batches_per_round(self, most: int, statuses: Statuses) -> int:
+        if most > 1 and self._spec.samples_per_insert:  # as many as would pass one by one
+            steps = self.batch_size * (self.view.length if isinstance(self.view, Sequences) else 1)
+            most = min(most, 1 + int((self._lead(statuses) + self._spec.tolerance) // steps))
+        return max(most, 1)
 
     def _lead(self, statuses: Statuses) -> float:
         if not self._spec.samples_per_insert or not statuses:
