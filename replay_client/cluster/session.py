@@ -56,7 +56,7 @@ class Session(Generic[Link]):
     def cluster(self, patience: Patience) -> Cluster:
         self.check()
         if self._cluster is None:
-            self._refuse_inherited_grpc()
+            self._claim_grpc()
             found = Cluster(self._addresses, self.access, patience)
             with self._lock:
                 if self._cluster is None and not self.closed:
@@ -156,7 +156,10 @@ class Session(Generic[Link]):
             session._alert()
 
     @classmethod
-    def _refuse_inherited_grpc(cls) -> None:
+    def _claim_grpc(cls) -> None:
+        # gRPC's fork handlers restart its threads in a child, on locks that may be held. That
+        # aborts about one child in 250, even one that has no use for gRPC.
+        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         cls._grpc_pid = cls._grpc_pid or os.getpid()
         if cls._grpc_pid != os.getpid():
             raise ReplayError(

@@ -1,5 +1,7 @@
 """A forked child works, or fails at once with advice. Either way its parent goes on."""
 
+import os
+
 import pytest
 
 from tests.support import run_python
@@ -74,3 +76,16 @@ writer.step(0, 3.0, 0, True, False)
     assert ["make it in the child" in line for line in lines[3:]] == [True] * 2
     assert learner.info(table).inserted == 3
     assert sorted(learner.sample(table, 3, replace=False).data["next_obs"]) == [1, 2, 3]
+
+
+def test_children_that_need_no_client_are_left_in_peace(server, table):
+    code = """
+import time
+os.dup2(1, 2)  # gRPC's fork handlers log at each fork, and abort a child now and then
+actor, learner = Actor(address), Learner(address)
+actor.insert(table, 0)
+for _ in zip(range(100), learner.batches(table, 1)):
+    in_child(lambda: time.sleep(0.002))
+"""
+    environment = {k: v for k, v in os.environ.items() if k != "GRPC_ENABLE_FORK_SUPPORT"}
+    assert run_python(PREAMBLE + code, server.address, table, env=environment) == ""
