@@ -29,7 +29,12 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if "layout" in metafunc.fixturenames:
         mark = metafunc.definition.get_closest_marker("layouts")
-        metafunc.parametrize("layout", mark.args if mark else (1, 3))
+        # Peers repeat what 3 shards test, and take longer to start.
+        layouts = [
+            pytest.param(layout, marks=pytest.mark.slow if layout == "peers" else ())
+            for layout in (mark.args if mark else (1, 3))
+        ]
+        metafunc.parametrize("layout", layouts)
 
 
 def table_options(test):

@@ -9,6 +9,8 @@ from replay_server import Server, Table
 from tests.cli.command import output, refusal
 from tests.support import assert_names, episode
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server():

@@ -15,6 +15,7 @@ from tests.faults.ratio import RATIO, keep_pace
 from tests.faults.shards import Run, Shards, is_up, play, stored_items, stored_runs
 from tests.support import PATIENCE, assert_frequencies, eventually, free_ports, raises_naming
 
+pytestmark = pytest.mark.slow
 SHARDS = range(4)
 
 

@@ -17,6 +17,7 @@ from tests.cli.command import serving
 from tests.faults.shards import Run, Shards, play, stored_items, stored_runs
 from tests.support import PATIENCE, eventually, free_ports, raises_naming, write_episode
 
+pytestmark = pytest.mark.slow
 TABLES = [Table("items"), Table("steps"), Table("whole", "episodic")]
 
 

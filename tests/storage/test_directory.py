@@ -13,6 +13,8 @@ from tests.faults.shards import Shards
 from tests.storage.inline import files
 from tests.support import PATIENCE, assert_identical, eventually, free_port, raises_naming
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("fsync", ["second", "always", "never"])
 def test_items_keys_and_priorities_survive_a_kill(tmp_path, fsync):
