@@ -33,7 +33,6 @@ def test_it_measures_a_running_server(server):
     assert_names(text, "Shards: 2", info.size)
 
 
-@pytest.mark.slow
 def test_it_starts_a_server_of_its_own():
     text = output("bench", "--seconds", 0.05, "--obs-bytes", 10**6, "--batch-size", 4)
     assert len(rates(text)) == 4

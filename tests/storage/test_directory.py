@@ -94,7 +94,6 @@ def test_on_a_full_disk_inserts_are_refused_and_draws_go_on(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("rows", [8, 4000], ids=["small requests", "large requests"])
-@pytest.mark.slow
 def test_the_disk_holds_at_most_three_tables_and_a_constant(tmp_path, rows):
     def on_disk():
         sizes = {}
