@@ -107,6 +107,19 @@ def test_a_message_past_the_size_limit_is_refused(server, table, learner):
     assert learner.info(table).size == 0
 
 
+def test_by_default_a_table_keeps_inside_its_containers_memory(monkeypatch, tmp_path):
+    (tmp_path / "memory").mkdir()
+    for name in ("memory/memory.limit_in_bytes", "memory.max"):  # control groups 1 and 2
+        (tmp_path / name).write_text(f"{150 * limits.MIB}\n")
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    with Server([Table("t", compression="none")]) as server, Actor(server.address) as actor:
+        actor.insert_batch("t", np.zeros((40, limits.MIB), np.uint8))
+        actor.flush()
+        info = actor.info("t")
+    assert 25 * limits.MIB < info.bytes <= 30 * limits.MIB  # 60% of what the process leaves
+    assert info.size + info.evicted == 40
+
+
 def test_what_would_not_fit_in_a_shards_memory_is_refused(monkeypatch):
     monkeypatch.setattr(machine, "memory_limit", lambda: 300 * limits.MIB)
     with (

@@ -40,6 +40,16 @@ def test_a_torn_last_record_is_dropped_with_a_warning(tmp_path, caplog, kept, ta
     assert "torn" not in caplog.text
 
 
+def test_a_long_restore_shows_its_progress(tmp_path, caplog, monkeypatch):
+    lay_out("prioritized", tmp_path)
+    monkeypatch.setattr("replay_server.storage.restore._PROGRESS_EVERY", -1)
+    with caplog.at_level("INFO", "replay_server"):
+        reopen("prioritized", tmp_path)
+    percents = [int(each) for each in re.findall(r"restoring, (\d+)%", caplog.text)]
+    assert percents == sorted(percents)
+    assert percents[0] < 50 < percents[-1] <= 100
+
+
 def flip(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
