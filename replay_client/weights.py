@@ -1,5 +1,6 @@
 """Publishing weights to a few shards, and fetching the newest."""
 
+import functools
 import time
 import weakref
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from replay_client import limits
 from replay_client.cluster.cluster import Cluster
 from replay_client.cluster.patience import Patience
 from replay_client.cluster.shard import Shard, log
+from replay_client.cluster.shield import shielded
 from replay_client.data.arrays import Array, dtype_named
 from replay_client.data.schema import Nest, fields_of, flatten, infer, unflatten
 from replay_client.errors import ReplayError
@@ -43,6 +45,10 @@ def publish(cluster: Cluster, weights: Any, patience: Patience) -> int:
     nest = infer(weights, "weights", most=limits.MAX_WEIGHTS_FIELDS)
     size_of(nest)
     arrays = flatten(nest, weights)
+    return shielded(lambda: _upload(cluster, nest, arrays, patience), patience)
+
+
+def _upload(cluster: Cluster, nest: Nest, arrays: list[Array], patience: Patience) -> int:
     holders: set[int] = set()
     versions = _versions(cluster, patience)
     # The clock keeps versions rising when the shards have forgotten theirs.
@@ -76,7 +82,7 @@ def fetch(cluster: Cluster, newer_than: int, patience: Patience) -> tuple[int, A
         if newest > max(newer_than, known.version if known else 0):
             holders = [index for index, version in versions.items() if version == newest]
             shard = cluster.shards[holders[time.monotonic_ns() // 1000 % len(holders)]]
-            if (known := _download(shard)) is None:
+            if (known := shielded(functools.partial(_download, shard), patience)) is None:
                 patience.check(f"{shard} went down while it sent the weights", answer_due=True)
                 continue
             _fetched[cluster] = known

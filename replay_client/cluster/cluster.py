@@ -1,5 +1,6 @@
 """The shards of a cluster and the tables that they serve."""
 
+import functools
 import time
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
@@ -8,6 +9,7 @@ from typing import Any
 from replay_client.cluster.discovery import discover, settled
 from replay_client.cluster.patience import Patience
 from replay_client.cluster.shard import Access, Shard
+from replay_client.cluster.shield import shielded
 from replay_client.data.spec import TableSpec, table_named
 from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.schemas import read_spec
@@ -17,7 +19,7 @@ _DOWN_SHARD_WAIT = 0.25  # seconds that a call gives a shard that was down to sh
 
 class Cluster:
     def __init__(self, addresses: list[str], access: Access, patience: Patience) -> None:
-        self.shards, view = discover(addresses, access, patience)
+        self.shards, view = shielded(lambda: discover(addresses, access, patience), patience)
         self.tables = {table.name: read_spec(table, len(self.shards)) for table in view.tables}
 
     def adopt(self, spec: pb.TableSpec) -> None:
@@ -40,7 +42,8 @@ class Cluster:
     ) -> dict[int, Any]:
         """The replies of all these shards that are up, by index: at least one."""
         shards = shards or self.shards
-        while not (replies := self._ask_once(method, request, patience, shards)):
+        attempt = functools.partial(self._ask_once, method, request, patience, shards)
+        while not (replies := shielded(attempt, patience)):
             patience.check_silent(shards)
             time.sleep(patience.tick)
         return replies
@@ -79,6 +82,11 @@ class Cluster:
         self, method: str, requests: dict[int, Any], reason: str, patience: Patience
     ) -> None:
         """Until one of these long calls ends, for whatever cause, or a shard comes or goes."""
+        shielded(lambda: self._wait_for_any(method, requests, reason, patience), patience)
+
+    def _wait_for_any(
+        self, method: str, requests: dict[int, Any], reason: str, patience: Patience
+    ) -> None:
         live = self.live
         calls = [self.shards[index].call(method, request) for index, request in requests.items()]
         try:

@@ -36,6 +36,10 @@ class Patience:
         """How long to sleep before the next check."""
         return min(max(self._timeout - self.waited, 0.005), _TICK)
 
+    def abandon(self) -> None:
+        """The caller has left, so whatever still waits on its behalf ends at its next check."""
+        self._stopped = lambda: True
+
     def check(self, reason: str | Callable[[], str], *, answer_due: bool = False) -> None:
         """Call this while waiting. If only an `answer_due`, a short timeout lets it arrive."""
         if self._stopped():

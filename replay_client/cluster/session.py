@@ -1,6 +1,7 @@
 """What one client keeps in one process: its connections, its tables and its background thread."""
 
 import collections
+import contextlib
 import multiprocessing.util
 import os
 import threading
@@ -46,7 +47,9 @@ class Session(Generic[Link]):
         self._cluster: Cluster | None = None
         self._troubles: collections.deque[ReplayError] = collections.deque(maxlen=100)
         self.links: dict[str, Link] = {}
-        self.busy = threading.Event()  # set it to have the links ticked
+        # Held while no link needs a tick. An Event would do, but a Ctrl-C can leave one locked.
+        self._idle = threading.Lock()
+        self._idle.acquire()
         self.pid = os.getpid()
         self.closed = self._closing = False
 
@@ -75,6 +78,12 @@ class Session(Generic[Link]):
             if table not in self.links:
                 self.links = {**self.links, table: make(cluster)}  # others may be iterating
             return self.links[table]
+
+    def wake(self) -> None:
+        """Has the links ticked soon."""
+        if self._idle.locked():
+            with contextlib.suppress(RuntimeError):  # another thread was quicker
+                self._idle.release()
 
     def report(self, trouble: ReplayError) -> None:
         """Has the client's next call raise this."""
@@ -123,11 +132,11 @@ class Session(Generic[Link]):
 
     def _run(self) -> None:
         while not self.closed:
-            if self.busy.wait(timeout=2):
+            if self._idle.acquire(timeout=2):
                 time.sleep(_LINGER)
-                self.busy.clear()
+                self._idle.acquire(blocking=False)
                 if [link for link in self.links.values() if link.tick()]:
-                    self.busy.set()
+                    self.wake()
             elif self._owner() is None:  # dropped without being closed
                 self.close_or_log()
 
@@ -135,7 +144,7 @@ class Session(Generic[Link]):
         with self._lock:
             self.closed = True
         self._alert()
-        self.busy.set()
+        self.wake()
         if self._cluster is not None:
             self._at_exit.cancel()
             streams = [stream for link in self.links.values() for stream in link.streams]

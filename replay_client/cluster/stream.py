@@ -48,7 +48,9 @@ class Stream:
     ) -> None:
         self._cluster, self.shard, self._method, self._report = cluster, shard, method, report
         self._opening = opening.SerializeToString()
-        self._changed = threading.Condition(threading.Lock())
+        # Entered directly: a Ctrl-C in `with condition`, which runs Python, can leave it locked.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._pending: collections.deque[Request] = collections.deque()
         self._outgoing: queue.SimpleQueue[bytes | None] | None = None
         self._closed = threading.Event()
@@ -63,7 +65,7 @@ class Stream:
 
     def send(self, request: Request) -> None:
         """Never blocks: callers wait while the stream is `full`."""
-        with self._changed:
+        with self._lock:
             self._pending.append(request)
             self.sent += 1
             self.unconfirmed += request.count
@@ -73,7 +75,7 @@ class Stream:
 
     def confirmed(self, sent: int) -> bool:
         """Whether nothing is unconfirmed of the first `sent` requests."""
-        with self._changed:
+        with self._lock:
             waiting = zip(range(self._answered, sent), self._pending, strict=False)
             return not any(request.lasting for _, request in waiting)
 
@@ -95,7 +97,7 @@ class Stream:
             unconfirmed = sum(stream.unconfirmed for stream in among or [self])
             patience.check_silent([self.shard], f": {unconfirmed:,} {unit} are unconfirmed")
             patience.check(why)
-            with self._changed:
+            with self._lock:
                 if answered == self._answered:
                     self._changed.wait(patience.tick)
 
@@ -138,7 +140,7 @@ class Stream:
     def _opened(self, outgoing: "queue.SimpleQueue[bytes | None]") -> None:
         self.fault = None
         self.shard.heard()
-        with self._changed:
+        with self._lock:
             self._outgoing = outgoing
             for request in self._pending:
                 outgoing.put(request.payload)
@@ -149,7 +151,7 @@ class Stream:
             request.answer(response)
         elif response.HasField("refusal"):
             self._report(response.refusal)  # before a flush can see the request confirmed
-        with self._changed:
+        with self._lock:
             self._pending.popleft()
             self._answered += 1
             self.unconfirmed -= request.count
@@ -157,7 +159,7 @@ class Stream:
             self._changed.notify_all()
 
     def _broke(self) -> None:
-        with self._changed:
+        with self._lock:
             self._outgoing = None
             for request in self._pending:
                 if request.answer is not None:

@@ -64,8 +64,7 @@ class Exchange:
                     raise ReplayError("the client was closed")
                 if not self._updates:
                     self._updates_since = time.monotonic()
-                    if not self.session.busy.is_set():
-                        self.session.busy.set()
+                    self.session.wake()
                 self._updates.append((keys[piece], priorities[piece]))
                 self._waiting_updates += len(keys[piece])
                 if self._waiting_updates >= _UPDATES_PER_REQUEST:

@@ -54,17 +54,19 @@ class _Fetcher:
         self._ready: collections.deque[Unweighted] = collections.deque()
         self._error: Exception | None = None
         self._patience: Patience | None = None  # of the latest round, for its reason
-        self._changed = threading.Condition()  # reentrant, since the collector may call `stop`
+        # Reentrant, since the collector may call `stop`. Entered directly, as a stream's is.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._stopped = False
 
     def stop(self) -> None:
-        with self._changed:
+        with self._lock:
             self._stopped = True
             self._changed.notify_all()
 
     def take(self, timeout: float | None) -> Unweighted:
         self._session.check()
-        with self._changed:
+        with self._lock:
             if self._stopped:
                 raise StopIteration
             if not self._ready:
@@ -96,7 +98,7 @@ class _Fetcher:
 
     def _run(self) -> None:
         while True:
-            with self._changed:
+            with self._lock:
                 while self._room < self._round and not self._over():
                     self._changed.wait(timeout=1)
                 if self._over():
@@ -111,7 +113,7 @@ class _Fetcher:
                 batches = self._sampler.draw(asked, patience)
             except Exception as caught:
                 error = caught
-            with self._changed:
+            with self._lock:
                 self._ready += batches
                 self._room += asked - len(batches)
                 self._round = self._sampler.fitting(self._longest_round)

@@ -179,7 +179,7 @@ class Outbox:
         else:
             self.checkpoint_at = self._sealed + self.request_steps
             self._staged_since = time.monotonic()
-            self._session.busy.set()
+            self._session.wake()
 
     def seal(self, cut: list[int] | None = None) -> None:
         if self._lanes is None or (self.stamp == self._sealed and not cut):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from replay_client import Learner, ReplayError
 from replay_client.cluster.cluster import Cluster
+from replay_client.cluster.shield import shielded
 from replay_client.data.spec import TableSpec
 from replay_client.wire import replay_pb2 as pb
 
@@ -45,7 +46,7 @@ class Watcher:
         self._history = collections.defaultdict(lambda: collections.deque(maxlen=_WINDOW + 1))
 
     def poll(self) -> Reading:
-        answers = self._ask()
+        answers = shielded(self._ask, self._client._session.patience())
         restarted = [
             index
             for index, answer in answers.items()
