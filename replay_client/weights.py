@@ -1,8 +1,10 @@
 """Publishing weights to a few shards, and fetching the newest."""
 
 import functools
+import itertools
 import time
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,11 +55,15 @@ def _upload(cluster: Cluster, nest: Nest, arrays: list[Array], patience: Patienc
     versions = _versions(cluster, patience)
     # The clock keeps versions rising when the shards have forgotten theirs.
     version = max(max(versions.values()) + 1, time.time_ns() // 1000)
+
+    def pieces() -> Iterator[bytes]:
+        # An interrupted caller may overwrite its arrays. Shards refuse weights that stop short.
+        whole = write_pieces(version, nest, arrays)
+        return itertools.takewhile(lambda _: not patience.abandoned, whole)
+
     while wanted := [index for index in versions if index not in holders][: _COPIES - len(holders)]:
         calls = {
-            shard: shard.methods["Publish"].future(
-                write_pieces(version, nest, arrays), metadata=shard.metadata
-            )
+            shard: shard.methods["Publish"].future(pieces(), metadata=shard.metadata)
             for shard in (cluster.shards[index] for index in wanted)
         }
         for shard, call in calls.items():

@@ -26,6 +26,7 @@ class Patience:
         self._start = time.monotonic()
         self._logged = math.inf if quiet else self._start
         self.reason = ""  # why the call last had to wait for more than an answer
+        self.abandoned = False  # the caller was interrupted: whatever works for it is to stop
 
     @property
     def waited(self) -> float:
@@ -36,13 +37,9 @@ class Patience:
         """How long to sleep before the next check."""
         return min(max(self._timeout - self.waited, 0.005), _TICK)
 
-    def abandon(self) -> None:
-        """The caller has left, so whatever still waits on its behalf ends at its next check."""
-        self._stopped = lambda: True
-
     def check(self, reason: str | Callable[[], str], *, answer_due: bool = False) -> None:
         """Call this while waiting. If only an `answer_due`, a short timeout lets it arrive."""
-        if self._stopped():
+        if self.abandoned or self._stopped():
             raise ReplayError("the client was closed")
         expired = self.waited >= self._timeout + _ANSWER_GRACE * answer_due
         if isinstance(reason, str) and not answer_due:

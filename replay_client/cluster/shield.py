@@ -1,5 +1,7 @@
 """Keeps Ctrl-C out of gRPC."""
 
+import _thread
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
@@ -8,6 +10,7 @@ from typing import TypeVar
 from replay_client.cluster.patience import Patience
 
 Result = TypeVar("Result")
+_WAKE_EVERY = 0.1  # a signal that another thread received does not end the main thread's wait
 
 
 def shielded(work: Callable[[], Result], patience: Patience) -> Result:
@@ -15,6 +18,8 @@ def shielded(work: Callable[[], Result], patience: Patience) -> Result:
 
     A KeyboardInterrupt inside gRPC's Python code can spoil its count of a channel's calls. Then
     nothing serves that channel any more, and even closing it waits for ever.
+
+    The work outlives an interrupted caller, so it must heed `patience.abandoned`.
     """
     if threading.current_thread() is not threading.main_thread():
         return work()
@@ -30,10 +35,13 @@ def shielded(work: Callable[[], Result], patience: Patience) -> Result:
             errors.put(None)
 
     try:
-        threading.Thread(target=run, name="replay call", daemon=True).start()
-        error = errors.get()
+        _start(run)
+        while True:
+            with contextlib.suppress(queue.Empty):
+                error = errors.get(timeout=_WAKE_EVERY)
+                break
     except BaseException:
-        patience.abandon()
+        patience.abandoned = True
         raise
     if error is None:
         return results[0]
@@ -41,3 +49,11 @@ def shielded(work: Callable[[], Result], patience: Patience) -> Result:
         raise error
     finally:
         del error  # or it and its traceback would keep each other, and gRPC's calls, until exit
+
+
+def _start(run: Callable[[], None]) -> None:
+    try:
+        # `Thread.start` waits on an Event, which a Ctrl-C can leave locked.
+        _thread.start_new_thread(run, ())
+    except RuntimeError:  # Python is exiting, and starts no more threads
+        run()

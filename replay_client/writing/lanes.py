@@ -11,6 +11,7 @@ import numpy as np
 from replay_client.cluster.cluster import Cluster
 from replay_client.cluster.patience import Patience
 from replay_client.cluster.shard import Shard
+from replay_client.cluster.shield import shielded
 from replay_client.cluster.stream import Request, Stream
 from replay_client.data.arrays import Array
 from replay_client.data.schema import Schema
@@ -162,7 +163,8 @@ class Lanes:
             self._wait(stream, functools.partial(_settled, stream, sent), patience)
 
     def _wait(self, stream: Stream, done: Callable[[], bool], patience: Patience) -> None:
-        stream.wait(done, patience, lambda: self._explain(stream.shard), "steps", self.streams)
+        explain = functools.partial(self._explain, stream.shard)
+        stream.wait(done, patience, lambda: shielded(explain, patience), "steps", self.streams)
 
     def _explain(self, shard: Shard) -> str:
         spec = self._spec
