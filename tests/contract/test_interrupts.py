@@ -51,8 +51,9 @@ def test_an_interrupt_in_grpc_or_as_a_lock_is_taken(server, table, call):
 def test_an_interrupted_wait_does_not_go_on_in_the_background(server):
     """`interrupt_main` sends no signal that would wake the main thread."""
     script = """
-        import _thread, sys, threading, time, traceback
+        import _thread, signal, sys, threading, time, traceback
         from replay_client import Actor
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 
         def waiting():
             stacks = map(traceback.extract_stack, sys._current_frames().values())
@@ -78,9 +79,10 @@ def test_an_interrupted_wait_does_not_go_on_in_the_background(server):
 @pytest.mark.parametrize("pieces_sent", [0, 1])
 def test_an_interrupted_publish_leaves_the_weights_as_they_were(server, pieces_sent):
     script = """
-        import _thread, itertools, sys, threading
+        import _thread, itertools, signal, sys, threading
         import numpy as np
         from replay_client import Actor, Learner, weights
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         write_pieces, upload = weights.write_pieces, weights._upload
         overwritten, ended = threading.Event(), threading.Event()
 

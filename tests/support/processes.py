@@ -1,11 +1,14 @@
 """Child processes: scripts, and shards that can be killed and restarted one by one."""
 
+import contextlib
 import json
 import signal
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+
+import psutil
 
 from tests.support.ports import free_ports, is_listening
 from tests.support.waiting import PATIENCE, eventually
@@ -85,8 +88,17 @@ class PeerCluster:
 
     def kill(self, index, how=signal.SIGKILL):
         """Signal a shard, wait for it to end, and return its exit status."""
-        self.processes[index].send_signal(how)
-        return self.processes[index].wait(PATIENCE)
+        process = self.processes[index]
+        if process.poll() is not None:
+            return process.returncode
+        children = psutil.Process(process.pid).children()
+        process.send_signal(how)
+        status = process.wait(PATIENCE)
+        for child in children:  # or it would outlive a killed `serve` for a moment, and answer
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+        eventually(lambda: not (children and is_listening(self.addresses[index])))
+        return status
 
     def restart(self, index, how=signal.SIGKILL):
         self.kill(index, how)
