@@ -34,6 +34,14 @@ class TableLink(Protocol):
 
 Link = TypeVar("Link", bound=TableLink)
 
+_sessions: "set[weakref.ref[Session[Any]]]" = set()
+
+
+def addresses_in_use() -> set[str]:
+    """The addresses of this process's clients that are alive and not closed."""
+    sessions = [session for ref in _sessions.copy() if (session := ref()) and not session.closed]
+    return {address for session in sessions for address in session._addresses}
+
 
 class Session(Generic[Link]):
     _connected: ClassVar["weakref.WeakSet[Session[Any]]"] = weakref.WeakSet()
@@ -52,6 +60,7 @@ class Session(Generic[Link]):
         self._idle.acquire()
         self.pid = os.getpid()
         self.closed = self._closing = False
+        _sessions.add(weakref.ref(self, _sessions.discard))
 
     def patience(self, timeout: float | None = None) -> Patience:
         return Patience(timeout, self.access.connect_timeout, lambda: self.closed)
