@@ -16,14 +16,19 @@ pytest.register_assert_rewrite("tests.support")
 
 from replay_client import Actor, Learner  # noqa: E402
 from replay_server import Server, Table  # noqa: E402
-from tests.support import PeerCluster  # noqa: E402
+from tests.support import SEED, PeerCluster  # noqa: E402
 
-SEED = 7
+DRAW_SEED = 7  # Fixed, since a test of frequencies fails by chance on a few seeds.
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "table(**options): the options of the test's own table")
     config.addinivalue_line("markers", "layouts(*layouts): shard counts, or 'peers', to run on")
+
+
+def pytest_terminal_summary(terminalreporter, exitstatus):
+    if exitstatus == pytest.ExitCode.TESTS_FAILED:
+        terminalreporter.write_line(f"To play the same examples again, set TEST_SEED={SEED}")
 
 
 def pytest_generate_tests(metafunc):
@@ -69,7 +74,9 @@ class ModuleServers(contextlib.ExitStack):
         if layout == "peers":
             return PeerCluster(tables, self._directory, shards=3)
         return Server(
-            [Table(name, **options) for name, options in tables.items()], shards=layout, seed=SEED
+            [Table(name, **options) for name, options in tables.items()],
+            shards=layout,
+            seed=DRAW_SEED,
         )
 
 
@@ -102,5 +109,5 @@ def actor(server):
 
 @pytest.fixture
 def learner(server):
-    with Learner(server.address, seed=SEED) as learner:
+    with Learner(server.address, seed=DRAW_SEED) as learner:
         yield learner

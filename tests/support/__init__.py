@@ -13,12 +13,15 @@ from tests.support.processes import (
     start_python,
     write_two_steps_and_die,
 )
+from tests.support.released import run_released, start_released
+from tests.support.seed import SEED
 from tests.support.waiting import PATIENCE, eventually
 
 __all__ = [
     "KINDS",
     "PATIENCE",
     "ROOT",
+    "SEED",
     "PeerCluster",
     "assert_frequencies",
     "assert_identical",
@@ -36,7 +39,9 @@ __all__ = [
     "raises_naming",
     "run_blocks",
     "run_python",
+    "run_released",
     "start_python",
+    "start_released",
     "write_episode",
     "write_two_steps_and_die",
 ]

@@ -29,10 +29,14 @@ def run_python(code, *args, **options):
     return done.stdout
 
 
-def start_python(code, *args):
+def start_python(code, *args, **options):
     """Start `code` in a new interpreter, with text pipes to its input and from its output."""
     return subprocess.Popen(
-        python_command(code, args), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        python_command(code, args),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        **options,
     )
 
 
