@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -31,7 +31,7 @@ from tests.core.columns import (
     values,
 )
 from tests.core.twin_table import TwinTable
-from tests.support import KINDS, assert_identical
+from tests.support import KINDS, SEED, assert_identical
 
 depths = st.sampled_from([1, 1, 2, 4])
 views = st.one_of(
@@ -298,11 +298,10 @@ def test_a_table_agrees_with_its_twin(kind, width, monkeypatch):
     monkeypatch.setattr(episodes, "WALK_CELLS", 4)
     monkeypatch.setattr(gather, "_ALWAYS_WALKED", 4)  # so that longer episodes are scanned for
     run_state_machine_as_test(
-        lambda: TableAgainstTwin(kind, width),
+        seed(f"{SEED} {kind} {width}")(lambda: TableAgainstTwin(kind, width)),
         settings=settings(
             max_examples=int(os.environ.get("CORE_EXAMPLES", 15)),
             stateful_step_count=40,
-            derandomize=True,
             deadline=None,
             database=None,
             suppress_health_check=list(HealthCheck),

@@ -1,15 +1,17 @@
 import numpy as np
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from replay_server.core.keys import Keys
+from tests.support import SEED
 
 # A start loses some of the newest steps, then inserts some and evicts some.
 counts = st.integers(0, 6)
 starts = st.lists(st.tuples(counts, counts, counts, st.integers(0, 2**52 - 1)), max_size=8)
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@seed(SEED)
+@settings(database=None, deadline=None, max_examples=150)
 @given(starts, st.sampled_from([(0, 1), (2, 3), (255, 256)]))
 def test_a_key_names_one_step_over_any_starts(starts, place):
     shard, shards = place

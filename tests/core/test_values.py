@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -13,8 +13,9 @@ from replay_client.data import chunks, unpacking
 from replay_client.data.arrays import cast
 from replay_client.data.packer import packer
 from replay_client.data.schema import Field, flatten, infer
+from tests.support import SEED
 
-seeded = settings(derandomize=True, database=None, deadline=None)
+plain = settings(database=None, deadline=None)
 REAL_DTYPES = [np.dtype(code) for code in "?bhiqBHIQefd"]
 WHOLE_EDGES = [
     sign * 2**bits + by
@@ -52,7 +53,8 @@ def or_refused(function, *args):
         return str(error)
 
 
-@settings(seeded, max_examples=60)
+@seed(SEED)
+@settings(plain, max_examples=60)
 @given(
     row_bytes=st.sampled_from([2048, 7056, 40_001]),
     lengths=st.lists(st.integers(1, 30), min_size=1, max_size=5),
@@ -126,7 +128,8 @@ nests = st.recursive(
 )
 
 
-@settings(seeded, max_examples=100)
+@seed(SEED)
+@settings(plain, max_examples=100)
 @given(nests, nests, st.sampled_from([(), (2,)]))
 def test_a_packer_takes_nests_as_flatten_does(first, second, lead):
     nest = infer(first, "obs", batched=bool(lead))
