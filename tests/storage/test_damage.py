@@ -1,30 +1,35 @@
 """A torn end is dropped. Any other damage stops the start, until it is told to salvage."""
 
+import random
 import re
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
 
 from replay_client import ReplayError
-from replay_server.storage.records import read_records
-from tests.storage.damaged import check_mutation, lay_out, reopen, sound_files
+from replay_client.data.steps import RUN
+from replay_server.storage.records import Kind, read_records
+from tests.storage.damaged import (
+    assert_as_written,
+    assert_refused_as_damaged,
+    check_mutation,
+    endings_by_step,
+    forging,
+    lay_out,
+    reopen,
+    sound_files,
+)
 from tests.storage.inline import files
+from tests.support import SEED
 
 
 def file_named(paths, prefix):
     return next(path for path in paths if path.name.startswith(prefix))
 
 
-def steps_by_observation(held):
-    """Each step's priority and next observation, by its observation."""
+def priorities_by_step(held):
     steps = held["steps"].steps
-    seen = np.frombuffer(steps.columns[0].plain.data, steps.columns[0].plain.dtype)
-    ends = np.cumsum(np.frombuffer(steps.runs.lengths.data, np.int64) + 1) - 1
-    acted = np.delete(np.arange(len(seen)), ends)
-    pairs = zip(np.frombuffer(steps.priorities.data), seen[acted + 1], strict=True)
-    return dict(zip(seen[acted].tolist(), pairs, strict=True))
+    return dict(zip(endings_by_step(steps.runs), np.frombuffer(steps.priorities.data), strict=True))
 
 
 @pytest.mark.parametrize("tail", [b"", bytes(4096), b"garbage" * 99], ids=["cut", "zeros", "junk"])
@@ -72,24 +77,52 @@ HARMS = [
 def test_damage_stops_the_start_and_a_salvage_keeps_what_is_sound(tmp_path, prefix, harm):
     harm(path := file_named(lay_out("prioritized", tmp_path), prefix))
     before = files(tmp_path)
-    with pytest.raises(ReplayError, match=f"{re.escape(str(path))}.*--salvage"):
+    with pytest.raises(ReplayError) as caught:
         reopen("prioritized", tmp_path)
+    assert_refused_as_damaged(caught.value, path)
     assert files(tmp_path) == before
 
     whole, salvaged = sound_files("prioritized")[1], reopen("prioritized", tmp_path, salvage=True)
-    truth, found = steps_by_observation(whole), steps_by_observation(salvaged)
+    truth, found = priorities_by_step(whole), priorities_by_step(salvaged)
     assert len(found) > len(truth) / 2
-    assert all(following == truth[obs][1] for obs, (_, following) in found.items())
+    assert_as_written("prioritized", salvaged)
     if prefix == "rows":  # the steps after the hole have moved, and their priorities with them
-        assert all(priority == truth[obs][0] for obs, (priority, _) in found.items())
+        assert all(priority == truth[step] for step, priority in found.items())
     assert not set(salvaged["keys"]) & set(whole["keys"])
     assert reopen("prioritized", tmp_path)["steps"] == salvaged["steps"]
     assert reopen("prioritized", tmp_path)["keys"] == salvaged["keys"]
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=80)
-@example(bytes.fromhex("0710df10df7a40fffdffff4a8b07ff4aff"))  # a run of billions of steps
-@example(bytes.fromhex("05f6fbfffffff7ff01"))  # a position past int64
-@given(st.binary(min_size=8, max_size=16))
-def test_no_file_makes_a_start_fail_without_saying_why(data):
-    check_mutation(data)
+def a_run_of_billions_of_steps(parts):
+    np.frombuffer(parts[1], RUN)["length"][0] = 2**40
+
+
+def a_position_past_int64(parts):
+    parts[0][:8] = (2**63).to_bytes(8, "little")
+
+
+@pytest.mark.parametrize(
+    ("prefix", "record_kind", "forge", "reason"),
+    [
+        ("snapshot", Kind.UNFINISHED, a_run_of_billions_of_steps, "runs don't add up"),
+        ("rows", Kind.ROWS, a_run_of_billions_of_steps, "runs don't add up"),
+        ("journal", Kind.INSERT, a_position_past_int64, "out of range"),
+        ("rows", Kind.ROWS, a_position_past_int64, "out of range"),
+    ],
+)
+def test_nonsense_under_a_sound_checksum_is_damage(tmp_path, prefix, record_kind, forge, reason):
+    path = file_named(lay_out("episodic", tmp_path), prefix)
+    with forging(path) as records:
+        forge(next(parts for kind, parts in records if kind == record_kind))
+    with pytest.raises(ReplayError, match=reason) as caught:
+        reopen("episodic", tmp_path)
+    assert_refused_as_damaged(caught.value, path)
+    salvaged = reopen("episodic", tmp_path, salvage=True)
+    assert_as_written("episodic", salvaged)
+    assert len(salvaged["keys"]) > len(sound_files("episodic")[1]["keys"]) / 2
+
+
+def test_any_change_to_a_file_is_refused_or_leaves_the_steps_as_written():
+    rng = random.Random(SEED)
+    for _ in range(80):
+        check_mutation(rng.randbytes(rng.randint(8, 16)))
