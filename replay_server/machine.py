@@ -6,12 +6,14 @@ import ipaddress
 import os
 import secrets
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 
 from replay_client import InvalidInputError, ReplayError
 from replay_client.cluster.addresses import join_address
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 _QUIET_PORTS = range(20_000, 32_000)  # below those that outgoing connections take
 
 
@@ -19,18 +21,18 @@ def memory_limit() -> int:
     """The machine's memory, or less if a control group above this process says so."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in _OWN_CGROUPS.read_text().splitlines():
             _, controllers, group = line.split(":", 2)
             if "memory" in controllers.split(","):
                 limits += _group_limits(_CGROUPS / "memory", group, "memory.limit_in_bytes")
             elif not controllers:
-                limits += _group_limits(_CGROUPS, group, "memory.max")
+                limits += _group_limits(_CGROUPS, group, "memory.max", "memory.high")
     return min(limits)
 
 
-def _group_limits(root: Path, group: str, name: str) -> list[int]:
+def _group_limits(root: Path, group: str, *names: str) -> list[int]:
     inside = Path(group.lstrip("/"))
-    files = [root / each / name for each in (inside, *inside.parents)]
+    files = [root / each / name for each in (inside, *inside.parents) for name in names]
     texts = [file.read_text().strip() for file in files if file.is_file()]
     return [int(text) for text in texts if text.isdigit()]
 
@@ -52,22 +54,35 @@ def reachable_host(host: str) -> str:
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
 
 
+@contextlib.contextmanager
+def listening(host: str, port: int) -> Iterator[list[socket.socket]]:
+    """Listens where gRPC would: at each address of a name, and at a wildcard in both families."""
+    addresses = _resolve(host, port)
+    wildcard = any(ipaddress.ip_address(address[0]).is_unspecified for _, address in addresses)
+    if both := wildcard and socket.has_dualstack_ipv6():
+        addresses = [(socket.AF_INET6, ("::", port))]
+    with contextlib.ExitStack() as stack:
+        listeners, errors = [], []
+        for family, address in dict.fromkeys(addresses):
+            try:
+                listener = socket.create_server(address, family=family, dualstack_ipv6=both)
+                listeners.append(stack.enter_context(listener))
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE:
+                    raise ReplayError(
+                        f"port {port} is taken: something on {host} has it in use already. "
+                        f"Stop that, or choose another port"
+                    ) from None
+                errors.append(os.strerror(error.errno or 0))
+        if not listeners:
+            raise ReplayError(f"can't listen on {join_address(host, port)}: {errors[0]}")
+        yield listeners
+
+
 def check_port(host: str, port: int) -> None:
     """gRPC would only say that it failed, or take a name's IPv6 address and leave it at that."""
-    errors = []
-    addresses = _resolve(host, port)
-    for family, address in addresses:
-        try:
-            socket.create_server(address, family=family).close()
-        except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                raise ReplayError(
-                    f"port {port} is taken: something on {host} has it in use already. "
-                    f"Stop that, or choose another port"
-                ) from None
-            errors.append(os.strerror(error.errno or 0))
-    if len(errors) == len(addresses):
-        raise ReplayError(f"can't listen on {join_address(host, port)}: {errors[0]}")
+    with listening(host, port):
+        pass
 
 
 def free_ports(host: str, count: int) -> int:

@@ -4,28 +4,32 @@ import hashlib
 import multiprocessing.util
 import os
 import secrets
+import threading
+import weakref
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self, get_args
 
 from replay_client import TLS, InvalidInputError, ReplayError, limits
 from replay_client.cluster.addresses import join_address, parse_addresses, split_address
+from replay_client.cluster.session import addresses_in_use
 from replay_client.cluster.shard import check_token
 from replay_client.cluster.tls import read_pems
 from replay_server import machine
 from replay_server.config import Fsync, ShardConfig, Table
-from replay_server.launcher import Launcher
-from replay_server.storage.directory import prepare_for_local_shards
+from replay_server.launcher import Launcher, log
 
 MAX_TABLES = 1024
+_GRACE = 1.0  # seconds for a client to take up a dropped server, as in Actor(Server(...).address)
+_LOOKS = 4  # for such a client, in that time
 
 
 class Server:
     """Starts the shards as child processes, and returns once they serve.
 
-    They take consecutive ports, are restarted if they die, and end with this process. With
-    `peers` and `shard_index`, it runs one shard of a cluster that spans hosts. With
-    `metrics_port`, they serve Prometheus metrics over HTTP, on consecutive ports from there.
+    They take consecutive ports and are restarted if they die. They end with this process, or once
+    nothing refers to the server and no client of this process uses it. With `peers` and
+    `shard_index`, it runs one shard of a cluster that spans hosts.
     """
 
     def __init__(
@@ -70,6 +74,9 @@ class Server:
             for each in (*ports.values(), *metrics_ports.values()):
                 machine.check_port(host, each)
             if directory is not None and not cluster:
+                # Only here, so that commands that are only clients import where fcntl is missing.
+                from replay_server.storage.directory import prepare_for_local_shards
+
                 prepare_for_local_shards(directory, shards, salvage)
             self._launcher = Launcher()
             self._launcher.start(
@@ -114,6 +121,12 @@ class Server:
         self.address: str = self.addresses[shard_index or 0]
         # After clients have flushed and children have ended, and only in this process.
         self._stop = multiprocessing.util.Finalize(None, self._launcher.stop, exitpriority=-10)
+        threading.Thread(
+            target=_stop_once_unused,
+            args=[weakref.ref(self), self._launcher, self.addresses],
+            name="replay unused",
+            daemon=True,
+        ).start()
 
     def stop(self) -> None:
         self._stop()
@@ -132,6 +145,20 @@ class Server:
 
     def __repr__(self) -> str:
         return f"Server({','.join(self.addresses)!r})"
+
+
+def _stop_once_unused(server: weakref.ref[Server], launcher: Launcher, own: list[str]) -> None:
+    def ports(addresses: Iterable[str]) -> set[int]:  # a client may call the host by any name
+        return {split_address(address)[1] for address in addresses}
+
+    # Looks are counted rather than timed, so that a process that was suspended keeps its grace.
+    unused = 0
+    while not launcher.stopped.wait(_GRACE / _LOOKS):
+        used = server() is not None or ports(own) & ports(addresses_in_use())
+        unused = 0 if used else unused + 1
+        if unused > _LOOKS:
+            log.warning("stopping the server at %s, since nothing refers to its Server", own[0])
+            launcher.stop()
 
 
 def _metrics_ports(first: int | None, ports: dict[int, int]) -> dict[int, int]:

@@ -1,7 +1,9 @@
 """TLS settings, for clients and shards alike, and what their usual mistakes look like."""
 
+import base64
 import codecs
 import os
+import re
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +27,18 @@ _HANDSHAKE_FAULTS = {
     "is not in peer certificate": _WRONG_NAME,
 }
 _HANG_UPS = ("Socket closed", "Connection reset", "Broken pipe")
+
+# Types of key, by the object identifier that stands in the key's file.
+_KEY_TYPES = {
+    "06092a864886f70d010101": "RSA",
+    "06082a8648ce3d030107": "P-256",
+    "06052b81040022": "P-384",
+    "06052b81040023": "P-521",
+    "06092a864886f70d01010a": "RSA-PSS",
+    "06032b6570": "Ed25519",
+    "06032b6571": "Ed448",
+}
+_USABLE_KEY_TYPES = ("RSA", "P-256", "P-384")  # gRPC's handshake offers no others
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +86,21 @@ def read_pems(tls: TLS) -> tuple[bytes | None, bytes | None, bytes | None]:
             context.load_cert_chain(tls.cert, tls.key, password="")
     except OSError as error:
         raise InvalidInputError(f"can't use TLS {files}: damaged or mismatched ({error})") from None
+    if key is not None and (key_type := _key_type(key)) not in _USABLE_KEY_TYPES:
+        raise InvalidInputError(
+            f"TLS key {tls.key} is {key_type}, which gRPC can't use: issue the certificate for a "
+            f"key of one of the types {', '.join(_USABLE_KEY_TYPES)}"
+        )
     return ca, key, cert
+
+
+def _key_type(pem: bytes) -> str:
+    if b"BEGIN RSA PRIVATE KEY" in pem:  # this older form has no identifier
+        return "RSA"
+    body = re.search(rb"PRIVATE KEY-----([^-]*)", pem)
+    der = base64.b64decode(body[1]) if body else b""
+    types = (name for identifier, name in _KEY_TYPES.items() if bytes.fromhex(identifier) in der)
+    return next(types, "of an unusual type or curve")
 
 
 def _read_pem(role: str, file: File | None, content: str) -> bytes | None:

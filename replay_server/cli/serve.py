@@ -1,6 +1,8 @@
 """`replay-server serve`."""
 
 import contextlib
+import os
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -60,7 +62,7 @@ def serve(
         bool | None, option("mutual-tls", None, "Demand certificates of clients too.")
     ] = None,
 ) -> None:
-    """Serve tables until SIGTERM or Ctrl-C.
+    """Serve tables until SIGTERM, SIGHUP or Ctrl-C.
 
     Flags beat variables, which beat the config file.
     """
@@ -89,4 +91,5 @@ def serve(
         names = ", ".join(table.name for table in arguments["tables"])
         typer.echo(printable(f"Serving {names} at {','.join(server.addresses)}"))
         server.wait()
-    typer.echo("Stopped")
+    with contextlib.suppress(OSError):  # the terminal may have closed
+        os.write(sys.stdout.fileno(), b"Stopped\n")  # unbuffered, or the exit would try again

@@ -2,11 +2,14 @@
 
 import signal
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM]
+# Windows has no SIGHUP, and nohup asks that it stay ignored.
+if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+    _STOP_SIGNALS.append(signal.SIGHUP)
 
 
 def stop_on_signals() -> None:
-    """Make the first SIGTERM or SIGINT raise KeyboardInterrupt, and ignore those after it.
+    """Make the first SIGTERM, SIGINT or SIGHUP raise KeyboardInterrupt, and ignore those after it.
 
     Process 1 of a container gets only the signals that it has a handler for.
     """

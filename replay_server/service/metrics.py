@@ -1,20 +1,18 @@
 """A shard's measurements, for Prometheus. docs/monitoring.md lists them."""
 
 import asyncio
-import contextlib
 import itertools
-import threading
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 
-from prometheus_client import CollectorRegistry, Metric, ProcessCollector, make_wsgi_app
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from replay_client import ReplayError
 from replay_client.wire import replay_pb2 as pb
 from replay_server.config import ShardConfig
-from replay_server.service.scraping import ScrapeServer
+from replay_server.service.scraping import answering_scrapes
 from replay_server.service.stats import Stats
 
 _Labels = tuple[str, ...]
@@ -40,22 +38,11 @@ _FIGURES = {
 }
 
 
-@contextlib.asynccontextmanager
-async def serving_metrics(config: ShardConfig, port: int, stats: Stats) -> AsyncIterator[None]:
+def serving_metrics(config: ShardConfig, port: int, stats: Stats) -> AbstractContextManager[None]:
     registry = CollectorRegistry()
     registry.register(_ShardCollector(config, stats))
     ProcessCollector(_PREFIX, registry=registry)
-    try:
-        server = ScrapeServer(config.host, port)
-    except OSError as error:
-        raise ReplayError(f"port {port} is taken: can't serve metrics there: {error}") from None
-    server.set_app(make_wsgi_app(registry))
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    with server:
-        try:
-            yield
-        finally:
-            await asyncio.to_thread(server.shutdown)
+    return answering_scrapes(config.host, port, registry)
 
 
 class _ShardCollector(Collector):

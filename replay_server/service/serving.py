@@ -72,8 +72,7 @@ async def serving(config: ShardConfig) -> AsyncIterator[None]:
             # Only now, since its HTTP server would slow the start of every shard.
             from replay_server.service.metrics import serving_metrics
 
-            metrics = serving_metrics(config, config.metrics_port, handlers.measured)
-            await stack.enter_async_context(metrics)
+            stack.enter_context(serving_metrics(config, config.metrics_port, handlers.measured))
         server = grpc.aio.server(
             handlers=[route(handlers, admission), *standard_services()],
             interceptors=[TokenCheck(config.token)] if config.token else [],

@@ -6,6 +6,7 @@ its authority is given only to clients. So each expects of the others what it wo
 
 import contextlib
 import dataclasses
+import ipaddress
 import ssl
 from typing import Any
 
@@ -24,7 +25,8 @@ def _names_in_certificate(tls: TLS) -> list[str]:
     alternatives = certificate.get("subjectAltName", ())
     subject = [pair for part in certificate.get("subject", ()) for pair in part]
     return [
-        name
+        # gRPC compares addresses as text, and `ssl` spells ::1 as 0:0:0:0:0:0:0:1.
+        str(ipaddress.ip_address(name.strip())) if kind == "IP Address" else name
         for kind, name in alternatives or subject
         if kind in ("DNS", "IP Address", "commonName")
     ]

@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from typing import TypeVar
+from collections.abc import AsyncIterator, Callable
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool
@@ -14,12 +14,15 @@ from replay_server.service.routing import Context
 from replay_server.service.standard_pb2 import (
     HealthCheckRequest,
     HealthCheckResponse,
+    HealthListRequest,
+    HealthListResponse,
     ReflectionRequest,
     ReflectionResponse,
 )
 
 HEALTH = "grpc.health.v1.Health"
 _REFLECTION = ["grpc.reflection.v1.ServerReflection", "grpc.reflection.v1alpha.ServerReflection"]
+_HEALTHY = ("", SERVICE.full_name)  # the empty name stands for the whole server
 MAX_WATCHES = 1024  # they need no token, and last as long as the caller likes
 _MAX_REQUEST_BYTES = 4096
 
@@ -28,23 +31,17 @@ M = TypeVar("M", bound=Message)
 
 def standard_services() -> list[grpc.GenericRpcHandler]:
     # Handlers parse for themselves, since gRPC would log a traceback for each bad message.
-    health = None, HealthCheckResponse.SerializeToString
-    reflect: grpc.RpcMethodHandler[bytes, ReflectionResponse] = (
-        grpc.stream_stream_rpc_method_handler(
-            _Reflection().serve, None, ReflectionResponse.SerializeToString
-        )
-    )
-    services = {name: {"ServerReflectionInfo": reflect} for name in _REFLECTION}
-    return [
-        grpc.method_handlers_generic_handler(
-            HEALTH,
-            {
-                "Check": grpc.unary_unary_rpc_method_handler(_check, *health),
-                "Watch": grpc.unary_stream_rpc_method_handler(_Watches().serve, *health),
-            },
-        ),
-        *(grpc.method_handlers_generic_handler(name, each) for name, each in services.items()),
-    ]
+    def handler(kind: Callable[..., Any], serve: Callable[..., Any]) -> Any:
+        return kind(serve, None, lambda response: response.SerializeToString())
+
+    health = {
+        "Check": handler(grpc.unary_unary_rpc_method_handler, _check),
+        "List": handler(grpc.unary_unary_rpc_method_handler, _list),
+        "Watch": handler(grpc.unary_stream_rpc_method_handler, _Watches().serve),
+    }
+    reflect = handler(grpc.stream_stream_rpc_method_handler, _Reflection().serve)
+    services = {HEALTH: health} | {name: {"ServerReflectionInfo": reflect} for name in _REFLECTION}
+    return [grpc.method_handlers_generic_handler(name, each) for name, each in services.items()]
 
 
 async def _parsed(kind: type[M], raw: bytes, context: Context) -> M:
@@ -58,14 +55,21 @@ async def _parsed(kind: type[M], raw: bytes, context: Context) -> M:
 async def _status(raw: bytes, context: Context) -> HealthCheckResponse:
     """A shard listens only once it is restored, and does not wait for its tables to fill."""
     request = await _parsed(HealthCheckRequest, raw, context)
-    known = request.service in ("", SERVICE.full_name)
-    return HealthCheckResponse(status="SERVING" if known else "SERVICE_UNKNOWN")
+    return HealthCheckResponse(
+        status="SERVING" if request.service in _HEALTHY else "SERVICE_UNKNOWN"
+    )
 
 
 async def _check(raw: bytes, context: Context) -> HealthCheckResponse:
     if (response := await _status(raw, context)).status != HealthCheckResponse.SERVING:
         await context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
     return response
+
+
+async def _list(raw: bytes, context: Context) -> HealthListResponse:
+    await _parsed(HealthListRequest, raw, context)
+    serving = HealthCheckResponse(status="SERVING")
+    return HealthListResponse(statuses=dict.fromkeys(_HEALTHY, serving))
 
 
 class _Watches:
@@ -125,15 +129,18 @@ def _health_file() -> descriptor_pb2.FileDescriptorProto:
     file = descriptor_pb2.FileDescriptorProto(
         name="grpc/health/v1/health.proto", package=package, syntax="proto3"
     )
-    HealthCheckRequest.DESCRIPTOR.CopyToProto(request := file.message_type.add())
-    HealthCheckResponse.DESCRIPTOR.CopyToProto(response := file.message_type.add())
-    response.field[0].type_name = f".{package}.{response.name}.{response.enum_type[0].name}"
+    for kind in (HealthCheckRequest, HealthCheckResponse, HealthListRequest, HealthListResponse):
+        kind.DESCRIPTOR.CopyToProto(message := file.message_type.add())
+        fields = [field for each in (message, *message.nested_type) for field in each.field]
+        for field in fields:
+            if field.type_name:
+                field.type_name = field.type_name.replace(kind.DESCRIPTOR.file.package, package)
     service = file.service.add(name=name)
-    for method in ("Check", "Watch"):
+    for method, messages in {"Check": "Check", "List": "List", "Watch": "Check"}.items():
         service.method.add(
             name=method,
-            input_type=f".{package}.{request.name}",
-            output_type=f".{package}.{response.name}",
+            input_type=f".{package}.Health{messages}Request",
+            output_type=f".{package}.Health{messages}Response",
             server_streaming=method == "Watch",
         )
     return file

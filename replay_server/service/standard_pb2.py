@@ -14,31 +14,39 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$replay_server/service/standard.proto\x12\x0freplay.standard\"%\n\x12HealthCheckRequest\x12\x0f\n\x07service\x18\x01 \x01(\t\"\xaa\x01\n\x13HealthCheckResponse\x12\x42\n\x06status\x18\x01 \x01(\x0e\x32\x32.replay.standard.HealthCheckResponse.ServingStatus\"O\n\rServingStatus\x12\x0b\n\x07UNKNOWN\x10\x00\x12\x0b\n\x07SERVING\x10\x01\x12\x0f\n\x0bNOT_SERVING\x10\x02\x12\x13\n\x0fSERVICE_UNKNOWN\x10\x03\"\x9f\x01\n\x11ReflectionRequest\x12\x1a\n\x10\x66ile_by_filename\x18\x03 \x01(\tH\x00\x12 \n\x16\x66ile_containing_symbol\x18\x04 \x01(\tH\x00\x12\'\n\x1d\x61ll_extension_numbers_of_type\x18\x06 \x01(\tH\x00\x12\x17\n\rlist_services\x18\x07 \x01(\tH\x00\x42\n\n\x08question\"\xc1\x04\n\x12ReflectionResponse\x12<\n\x10original_request\x18\x02 \x01(\x0b\x32\".replay.standard.ReflectionRequest\x12:\n\x05\x66iles\x18\x04 \x01(\x0b\x32).replay.standard.ReflectionResponse.FilesH\x00\x12\x44\n\nextensions\x18\x05 \x01(\x0b\x32..replay.standard.ReflectionResponse.ExtensionsH\x00\x12@\n\x08services\x18\x06 \x01(\x0b\x32,.replay.standard.ReflectionResponse.ServicesH\x00\x12:\n\x05\x65rror\x18\x07 \x01(\x0b\x32).replay.standard.ReflectionResponse.ErrorH\x00\x1a&\n\x05\x46iles\x12\x1d\n\x15\x66ile_descriptor_proto\x18\x01 \x03(\x0c\x1a$\n\nExtensions\x12\x16\n\x0e\x62\x61se_type_name\x18\x01 \x01(\t\x1a\x17\n\x07Service\x12\x0c\n\x04name\x18\x01 \x01(\t\x1aH\n\x08Services\x12<\n\x07service\x18\x01 \x03(\x0b\x32+.replay.standard.ReflectionResponse.Service\x1a\x32\n\x05\x45rror\x12\x12\n\nerror_code\x18\x01 \x01(\x05\x12\x15\n\rerror_message\x18\x02 \x01(\tB\x08\n\x06\x61nswerb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$replay_server/service/standard.proto\x12\x0freplay.standard\"%\n\x12HealthCheckRequest\x12\x0f\n\x07service\x18\x01 \x01(\t\"\xaa\x01\n\x13HealthCheckResponse\x12\x42\n\x06status\x18\x01 \x01(\x0e\x32\x32.replay.standard.HealthCheckResponse.ServingStatus\"O\n\rServingStatus\x12\x0b\n\x07UNKNOWN\x10\x00\x12\x0b\n\x07SERVING\x10\x01\x12\x0f\n\x0bNOT_SERVING\x10\x02\x12\x13\n\x0fSERVICE_UNKNOWN\x10\x03\"\x13\n\x11HealthListRequest\"\xb0\x01\n\x12HealthListResponse\x12\x43\n\x08statuses\x18\x01 \x03(\x0b\x32\x31.replay.standard.HealthListResponse.StatusesEntry\x1aU\n\rStatusesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x33\n\x05value\x18\x02 \x01(\x0b\x32$.replay.standard.HealthCheckResponse:\x02\x38\x01\"\x9f\x01\n\x11ReflectionRequest\x12\x1a\n\x10\x66ile_by_filename\x18\x03 \x01(\tH\x00\x12 \n\x16\x66ile_containing_symbol\x18\x04 \x01(\tH\x00\x12\'\n\x1d\x61ll_extension_numbers_of_type\x18\x06 \x01(\tH\x00\x12\x17\n\rlist_services\x18\x07 \x01(\tH\x00\x42\n\n\x08question\"\xc1\x04\n\x12ReflectionResponse\x12<\n\x10original_request\x18\x02 \x01(\x0b\x32\".replay.standard.ReflectionRequest\x12:\n\x05\x66iles\x18\x04 \x01(\x0b\x32).replay.standard.ReflectionResponse.FilesH\x00\x12\x44\n\nextensions\x18\x05 \x01(\x0b\x32..replay.standard.ReflectionResponse.ExtensionsH\x00\x12@\n\x08services\x18\x06 \x01(\x0b\x32,.replay.standard.ReflectionResponse.ServicesH\x00\x12:\n\x05\x65rror\x18\x07 \x01(\x0b\x32).replay.standard.ReflectionResponse.ErrorH\x00\x1a&\n\x05\x46iles\x12\x1d\n\x15\x66ile_descriptor_proto\x18\x01 \x03(\x0c\x1a$\n\nExtensions\x12\x16\n\x0e\x62\x61se_type_name\x18\x01 \x01(\t\x1a\x17\n\x07Service\x12\x0c\n\x04name\x18\x01 \x01(\t\x1aH\n\x08Services\x12<\n\x07service\x18\x01 \x03(\x0b\x32+.replay.standard.ReflectionResponse.Service\x1a\x32\n\x05\x45rror\x12\x12\n\nerror_code\x18\x01 \x01(\x05\x12\x15\n\rerror_message\x18\x02 \x01(\tB\x08\n\x06\x61nswerb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'replay_server.service.standard_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
+  _globals['_HEALTHLISTRESPONSE_STATUSESENTRY']._options = None
+  _globals['_HEALTHLISTRESPONSE_STATUSESENTRY']._serialized_options = b'8\001'
   _globals['_HEALTHCHECKREQUEST']._serialized_start=57
   _globals['_HEALTHCHECKREQUEST']._serialized_end=94
   _globals['_HEALTHCHECKRESPONSE']._serialized_start=97
   _globals['_HEALTHCHECKRESPONSE']._serialized_end=267
   _globals['_HEALTHCHECKRESPONSE_SERVINGSTATUS']._serialized_start=188
   _globals['_HEALTHCHECKRESPONSE_SERVINGSTATUS']._serialized_end=267
-  _globals['_REFLECTIONREQUEST']._serialized_start=270
-  _globals['_REFLECTIONREQUEST']._serialized_end=429
-  _globals['_REFLECTIONRESPONSE']._serialized_start=432
-  _globals['_REFLECTIONRESPONSE']._serialized_end=1009
-  _globals['_REFLECTIONRESPONSE_FILES']._serialized_start=772
-  _globals['_REFLECTIONRESPONSE_FILES']._serialized_end=810
-  _globals['_REFLECTIONRESPONSE_EXTENSIONS']._serialized_start=812
-  _globals['_REFLECTIONRESPONSE_EXTENSIONS']._serialized_end=848
-  _globals['_REFLECTIONRESPONSE_SERVICE']._serialized_start=850
-  _globals['_REFLECTIONRESPONSE_SERVICE']._serialized_end=873
-  _globals['_REFLECTIONRESPONSE_SERVICES']._serialized_start=875
-  _globals['_REFLECTIONRESPONSE_SERVICES']._serialized_end=947
-  _globals['_REFLECTIONRESPONSE_ERROR']._serialized_start=949
-  _globals['_REFLECTIONRESPONSE_ERROR']._serialized_end=999
+  _globals['_HEALTHLISTREQUEST']._serialized_start=269
+  _globals['_HEALTHLISTREQUEST']._serialized_end=288
+  _globals['_HEALTHLISTRESPONSE']._serialized_start=291
+  _globals['_HEALTHLISTRESPONSE']._serialized_end=467
+  _globals['_HEALTHLISTRESPONSE_STATUSESENTRY']._serialized_start=382
+  _globals['_HEALTHLISTRESPONSE_STATUSESENTRY']._serialized_end=467
+  _globals['_REFLECTIONREQUEST']._serialized_start=470
+  _globals['_REFLECTIONREQUEST']._serialized_end=629
+  _globals['_REFLECTIONRESPONSE']._serialized_start=632
+  _globals['_REFLECTIONRESPONSE']._serialized_end=1209
+  _globals['_REFLECTIONRESPONSE_FILES']._serialized_start=972
+  _globals['_REFLECTIONRESPONSE_FILES']._serialized_end=1010
+  _globals['_REFLECTIONRESPONSE_EXTENSIONS']._serialized_start=1012
+  _globals['_REFLECTIONRESPONSE_EXTENSIONS']._serialized_end=1048
+  _globals['_REFLECTIONRESPONSE_SERVICE']._serialized_start=1050
+  _globals['_REFLECTIONRESPONSE_SERVICE']._serialized_end=1073
+  _globals['_REFLECTIONRESPONSE_SERVICES']._serialized_start=1075
+  _globals['_REFLECTIONRESPONSE_SERVICES']._serialized_end=1147
+  _globals['_REFLECTIONRESPONSE_ERROR']._serialized_start=1149
+  _globals['_REFLECTIONRESPONSE_ERROR']._serialized_end=1199
 # @@protoc_insertion_point(module_scope)

@@ -4,6 +4,8 @@ import json
 import os
 import signal
 import socket
+import subprocess
+import sys
 from importlib.metadata import version
 
 import psutil
@@ -11,9 +13,17 @@ import pytest
 import trustme
 
 from replay_client import Actor, Learner
-from tests.cli.command import output, refusal, serving
+from tests.cli.command import COMMAND, output, refusal, serving
 from tests.support.ports import free_port, free_ports, is_listening
 from tests.support.waiting import PATIENCE
+
+# The tests themselves may run under nohup, and a signal that is ignored stays so in a child.
+HEARING_HANG_UPS = (
+    sys.executable,
+    "-c",
+    "import runpy, signal; signal.signal(signal.SIGHUP, signal.SIG_DFL); "
+    "runpy.run_module('replay_server', run_name='__main__')",
+)
 
 
 def test_version():
@@ -33,18 +43,39 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("send", "number"),
-    [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGTERM), (os.killpg, signal.SIGINT)],
-    ids=["SIGTERM", "SIGTERM to the group", "Ctrl-C"],
+    [
+        (os.kill, signal.SIGTERM),
+        (os.killpg, signal.SIGTERM),
+        (os.killpg, signal.SIGINT),
+        (os.killpg, signal.SIGHUP),
+    ],
+    ids=["SIGTERM", "SIGTERM to the group", "Ctrl-C", "SIGHUP"],
 )
 def test_a_signal_stops_every_shard_cleanly(send, number, capfd):
-    with serving("--port", 0, "--shards", 2) as server:
+    with serving("--port", 0, "--shards", 2, command=HEARING_HANG_UPS) as server:
         shards = psutil.Process(server.process.pid).children()
         assert len(shards) == 2
         send(server.process.pid, number)
         assert server.process.wait(PATIENCE) == 0
+        assert server.process.stdout.read() == "Stopped\n"
     assert not any(shard.is_running() for shard in shards)
     assert not any(map(is_listening, server.addresses))
     assert capfd.readouterr().err == ""
+
+
+def test_a_stop_is_clean_when_nobody_is_left_to_read_of_it():
+    with serving("--port", 0, command=HEARING_HANG_UPS, PYTHONUNBUFFERED="") as server:
+        server.process.stdout.close()
+        server.process.send_signal(signal.SIGHUP)
+        assert server.process.wait(PATIENCE) == 0
+
+
+def test_under_nohup_a_hang_up_is_ignored():
+    with serving("--port", 0, command=("nohup", *COMMAND)) as server:
+        server.process.send_signal(signal.SIGHUP)
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(0.5)
+        assert is_listening(server.address)
 
 
 def test_a_stop_with_clients_connected_logs_no_error(capfd):

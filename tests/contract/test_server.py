@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from replay_client import Actor, Learner, ReplayTimeoutError, UnavailableError
-from replay_server import Server, Table
+from replay_server import Server, Table, machine
 from tests.support import (
     PATIENCE,
     eventually,
@@ -60,6 +60,29 @@ def test_shards_end_with_their_parent(ending):
             parent.kill()
         parent.communicate("\n", PATIENCE)
     eventually(lambda: not any(map(is_listening, addresses)))
+
+
+def test_a_dropped_server_stops_once_no_client_uses_it(caplog):
+    held = Server(TABLES)
+    actor = Actor(Server(TABLES).address.replace("127.0.0.1", "localhost"))
+    dropped = Server(TABLES).address
+    with held, actor:
+        eventually(lambda: not is_listening(dropped))
+        assert dropped in caplog.text
+        assert is_listening(held.address)
+        [used] = actor.info("replay").shards
+    eventually(lambda: not is_listening(used.address))
+
+
+@pytest.mark.parametrize(("high", "most"), [(2**27, "max"), (2**27, 2**28), (2**28, 2**27)])
+def test_the_lower_limit_of_a_control_group_counts(monkeypatch, tmp_path, high, most):
+    (tmp_path / "job" / "step").mkdir(parents=True)
+    (tmp_path / "job" / "memory.high").write_text(f"{high}\n")
+    (tmp_path / "job" / "memory.max").write_text(f"{most}\n")
+    (tmp_path / "own").write_text("0::/job/step\n")
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
+    assert machine.memory_limit() == 2**27
 
 
 def test_shards_outlive_the_thread_that_started_them():

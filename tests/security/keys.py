@@ -3,6 +3,9 @@
 import itertools
 
 import trustme
+from cryptography import x509
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
 
 from replay_client import TLS
 
@@ -24,3 +27,18 @@ class Authority:
         issued.cert_chain_pems[0].write_to_path(files["cert"])
         issued.private_key_pem.write_to_path(files["key"])
         return files
+
+    def certify(self, public_key):
+        """A certificate's file, for a key of a type that trustme doesn't make."""
+        file = self.issue("actor")["cert"]
+        model = x509.load_pem_x509_certificate(file.read_bytes())
+        certificate = x509.CertificateBuilder(
+            model.issuer,
+            model.subject,
+            public_key,
+            model.serial_number,
+            model.not_valid_before_utc,
+            model.not_valid_after_utc,
+        ).sign(load_pem_private_key(self._issuer.private_key_pem.bytes(), None), SHA256())
+        file.write_bytes(certificate.public_bytes(Encoding.PEM))
+        return file

@@ -1,5 +1,7 @@
 """Beyond loopback, a server starts only if it is locked, or told that it need not be."""
 
+import sys
+
 import pytest
 
 from replay_client import TLS, InvalidInputError
@@ -87,3 +89,21 @@ def test_each_way_out_lets_another_host_in(hosts, authority, way):
     assert f"{server.ip}:7532" in shown and "down" not in shown
     assert (info(client, server).returncode == 0) == (way == "insecure")
     assert "can't talk" not in server.log
+
+
+@pytest.mark.netns
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "127.0.0.1", "::1", "localhost"])
+def test_the_metrics_listen_where_grpc_does(tmp_path, host):
+    probe = """
+import socket
+for port in (7531, 9531):
+    families = {"127.0.0.1": socket.AF_INET, "::1": socket.AF_INET6}
+    print([at for at, kind in families.items() if not socket.socket(kind).connect_ex((at, port))])
+"""
+    with Network(tmp_path) as network:
+        network.hosts_file.write_text("127.0.0.1 localhost\n::1 localhost\n")
+        server = network.add("server")
+        server.serve(*COMMAND, "serve", "--insecure", "--host", host, "--metrics-port", 9531)
+        found = server.run(sys.executable, "-c", probe).stdout.splitlines()
+    both = ["127.0.0.1", "::1"]
+    assert found == [str([host] if host in both else both)] * 2

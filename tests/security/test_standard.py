@@ -29,6 +29,13 @@ def test_health_needs_no_token_and_no_data(channel, service):
     assert next(channel.unary_stream(f"/{HEALTH}/Watch")(about(service), PATIENCE)) == SERVING
 
 
+def test_health_lists_the_services_that_it_knows(channel):
+    listed = channel.unary_unary(f"/{HEALTH}/List")(b"", PATIENCE)
+    pairs = [about(service) + b"\x12\x02" + SERVING for service in ("", SERVICE.full_name)]
+    first, second = (b"\x0a" + bytes([len(pair)]) + pair for pair in pairs)
+    assert listed in (first + second, second + first)
+
+
 def test_the_health_of_an_unknown_service(channel):
     with pytest.raises(grpc.RpcError) as caught:
         channel.unary_unary(f"/{HEALTH}/Check")(about("other"), PATIENCE)
@@ -85,6 +92,9 @@ def test_reflection_describes_health_under_its_standard_names(channel):
     pool.Add(reflected_file(channel, file_containing_symbol=HEALTH))
     check = pool.FindServiceByName(HEALTH).methods_by_name["Check"]
     assert check.output_type.full_name == "grpc.health.v1.HealthCheckResponse"
+    listed = pool.FindServiceByName(HEALTH).methods_by_name["List"].output_type
+    entry = listed.fields_by_name["statuses"].message_type
+    assert entry.fields_by_name["value"].message_type == check.output_type
 
 
 @pytest.mark.parametrize(

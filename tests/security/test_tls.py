@@ -2,8 +2,11 @@
 
 import codecs
 import datetime
+import shutil
 import signal
+import socket
 import ssl
+import subprocess
 
 import pytest
 from cryptography.hazmat.primitives import serialization
@@ -167,6 +170,53 @@ def test_a_bad_file_is_named_by_servers_and_clients(files, locked, mistake, faul
     for attempt in (lambda: Server(TABLES, tls=tls), lambda: connect(locked.address, tls)):
         with raises_naming(InvalidInputError, f"{role} {files[culprit]}", fault):
             attempt()
+
+
+def self_signed(folder, algorithm):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    command = f"openssl req -x509 -nodes -subj /CN=replay -keyout key -out cert -newkey {algorithm}"
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return TLS(cert=folder / "cert", key=folder / "key")
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "name"),
+    [
+        ("ed25519", "Ed25519"),
+        ("ed448", "Ed448"),
+        ("rsa-pss", "RSA-PSS"),
+        ("ec -pkeyopt ec_paramgen_curve:P-521", "P-521"),
+        ("ec -pkeyopt ec_paramgen_curve:secp256k1", "unusual"),
+    ],
+)
+def test_a_key_that_grpc_cannot_use_is_named_with_those_it_can(locked, tmp_path, algorithm, name):
+    tls = self_signed(tmp_path, algorithm)
+    for attempt in (lambda: Server(TABLES, tls=tls), lambda: connect(locked.address, tls)):
+        with raises_naming(InvalidInputError, name, "RSA, P-256, P-384"):
+            attempt()
+
+
+@pytest.mark.parametrize("form", ["PKCS8", "TraditionalOpenSSL"])
+@pytest.mark.parametrize(
+    "algorithm",
+    ["rsa:2048", "ec -pkeyopt ec_paramgen_curve:P-256", "ec -pkeyopt ec_paramgen_curve:P-384"],
+)
+def test_the_usable_keys_work_in_either_form(mutual, authority, tmp_path, algorithm, form):
+    own = self_signed(tmp_path, algorithm)
+    key = serialization.load_pem_private_key(own.key.read_bytes(), None)
+    form = getattr(serialization.PrivateFormat, form)
+    own.key.write_bytes(
+        key.private_bytes(serialization.Encoding.PEM, form, serialization.NoEncryption())
+    )
+    tls = TLS(ca=authority.ca, cert=authority.certify(key.public_key()), key=own.key)
+    assert connect(by_name(mutual), tls) == ["replay"]
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+def test_shards_gossip_with_a_certificate_for_an_ipv6_address_alone(authority):
+    with Server(TABLES, shards=2, host="::1", tls=TLS(**authority.issue("::1"))) as server:
+        eventually(lambda: reaches(server.address, 1, tls=authority.trust))
 
 
 @pytest.mark.parametrize("read", ["read_text", "read_bytes"])
