@@ -1,18 +1,27 @@
 """Records a Gymnasium environment, plain or vector, as it is played."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, overload
 
 import numpy as np
 
 from replay_client import Actor, InvalidInputError, Writer
-from replay_client.data.schema import Nest, child_path, flatten, infer, unflatten
+from replay_client.data.arrays import Array
+from replay_client.data.schema import Nest, child_path, flatten, infer, leaves, unflatten
 from replay_client.integrations._extras import needs_extra
+from replay_client.writing.writer import flags
 
 with needs_extra("gymnasium"):
     from gymnasium import Env, Space, Wrapper, spaces
-    from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+    from gymnasium.vector import (
+        AsyncVectorEnv,
+        AutoresetMode,
+        SyncVectorEnv,
+        VectorEnv,
+        VectorWrapper,
+    )
+    from gymnasium.wrappers import Autoreset
 
 __all__ = ["Record"]
 
@@ -49,50 +58,137 @@ def Record(
 class _RecordPlain(Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Env[Any, Any], actor: Actor, table: str, lag: int) -> None:
         super().__init__(env)
-        writer = actor.writer(table, priority_lag=lag)
-        self._recorder = _Recorder(writer, env.observation_space, env.action_space, ())
+        self._obs, self._action = _nests(env.observation_space, env.action_space)
+        self._writer, self._lag = actor.writer(table, priority_lag=lag), lag
+        while isinstance(env, Wrapper) and not isinstance(env, Autoreset):
+            env = env.env
+        self._autoreset = env if isinstance(env, Autoreset) else None
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        return self._recorder.reset(self.env, seed, options, None)
+        with cut_on_failure(self._writer):
+            obs, info = self.env.reset(seed=seed, options=options)
+            self._writer.reset(conformed(self._obs, obs))
+        return obs, info
 
     def step(self, action: Any, *, extras: Any = None, priority: Any = None) -> _Step:
-        return self._recorder.step(self.env, action, extras, priority)
+        taken, extras = snapshot(self._action, action), kept(extras)
+        only_resets = self._autoreset is not None and self._autoreset.autoreset
+        if only_resets and self._lag and priority is not None:
+            raise InvalidInputError(
+                "Autoreset makes this call a reset, which priority_lag does not count, so it takes "
+                "no priority: pass none, or call reset after each ending"
+            )
+        with cut_on_failure(self._writer):
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            final = _final_obs(info) if terminated or truncated else None
+            if not only_resets:
+                seen = conformed(self._obs, obs if final is None else final)
+                self._writer.step(
+                    taken, seen, reward, terminated, truncated, extras=extras, priority=priority
+                )
+            if only_resets or final is not None:
+                self._writer.reset(conformed(self._obs, obs))
+        return obs, reward, terminated, truncated, info
 
     def close(self) -> None:
         with contextlib.closing(self.env):
-            self._recorder.writer.close()
+            self._writer.close()
 
 
 class _RecordVector(VectorWrapper):
     def __init__(self, env: VectorEnv, actor: Actor, table: str, lag: int) -> None:
         super().__init__(env)
         count = env.num_envs
-        if (at_once := getattr(env.unwrapped, "batch_size", count)) != count:
+        if (at_once := _batch_size(env.unwrapped)) != count:
             raise InvalidInputError(
                 f"env steps {at_once} of its {count} environments at a time, and Record needs all "
                 f"of them in each step: leave out its batch_size"
             )
-        writer = actor.writer(table, num_envs=count, autoreset=_MODES[_mode(env)], priority_lag=lag)
-        self._recorder = _Recorder(
-            writer, env.single_observation_space, env.single_action_space, (count,)
+        self._obs, self._action = _nests(env.single_observation_space, env.single_action_space)
+        self._writer = actor.writer(
+            table, num_envs=count, autoreset=_MODES[_mode(env)], priority_lag=lag
         )
+        self._lead = (count,)
+        self._latest: list[Array] = []  # a copy of each field of the latest observations
+        self._ignores_masks = False
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         mask = (options or {}).get("reset_mask")  # read first, since Gymnasium pops it
-        return self._recorder.reset(self.env, seed, options, mask)
+        with cut_on_failure(self._writer):
+            obs, info = self.env.reset(seed=seed, options=options)
+            if mask is None or not self._latest or self._took_mask(options or {}):
+                self._writer.reset(self._see(obs), mask)
+            else:
+                self._reset_by_observations(obs, flags(mask, "reset_mask", self._lead))
+        return obs, info
+
+    def _took_mask(self, options: dict[str, Any]) -> bool:
+        """Gymnasium's own two classes follow a mask that reaches them, and remove it."""
+        follows_masks = isinstance(self.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        return follows_masks and "reset_mask" not in options
+
+    def _reset_by_observations(self, obs: Any, mask: Array) -> None:
+        """Some environments reset everything whatever the mask, which only observations show."""
+        before = self._latest
+        _, leaf = next(leaves(self._obs, obs))
+        if len(leaf) < len(mask):  # EnvPool returns only the rows that the mask picks
+            picked = flatten(self._obs, obs, (int(mask.sum()),))
+            for field, rows in zip(before, picked, strict=True):
+                field[mask] = rows
+            obs = unflatten(self._obs, iter(before))
+        seen = self._see(obs)
+        self._ignores_masks |= any(
+            old[~mask].tobytes() != new[~mask].tobytes()
+            for old, new in zip(before, self._latest, strict=True)
+        )
+        self._writer.reset(seen, None if self._ignores_masks else mask)
 
     def step(self, actions: Any, *, extras: Any = None, priority: Any = None) -> _Step:
-        return self._recorder.step(self.env, actions, extras, priority)
+        taken, extras = snapshot(self._action, actions, self._lead), kept(extras, self._lead)
+        self._latest = []  # unknown if the step fails
+        with cut_on_failure(self._writer):
+            obs, reward, terminated, truncated, info = self.env.step(actions)
+            results = self._see(obs), reward, terminated, truncated
+            ended = np.count_nonzero(terminated) or np.count_nonzero(truncated)
+            final = _final_obs(info) if ended else None
+            self._writer.step(taken, *results, extras=extras, priority=priority, final_obs=final)
+        return obs, reward, terminated, truncated, info
+
+    def _see(self, obs: Any) -> Any:
+        self._latest = [array.copy() for array in flatten(self._obs, obs, self._lead)]
+        return unflatten(self._obs, iter(self._latest))
 
     def close(self, **kwargs: Any) -> None:
         try:
-            self._recorder.writer.close()
+            self._writer.close()
         finally:
             self.env.close(**kwargs)
+
+
+def _nests(obs: Space[Any], action: Space[Any]) -> tuple[Nest, Nest]:
+    return infer(zeros(obs, "obs"), "obs"), infer(zeros(action, "action"), "action")
+
+
+def _final_obs(info: Any) -> Any:
+    """The last observation, if the environment has reset in the step that ended an episode."""
+    if isinstance(info, Mapping):  # Before 1.0, Gymnasium used the longer name.
+        return info.get("final_obs", info.get("final_observation"))
+    if isinstance(info, list):  # as from DictInfoToList
+        finals = [_final_obs(each) for each in info]
+        if any(each is not None for each in finals):
+            return np.fromiter(finals, object)
+    return None
+
+
+def _batch_size(env: Any) -> int:
+    """How many environments each step plays."""
+    is_env_pool = hasattr(env, "all_env_ids")
+    size: int = env.config["batch_size"] if is_env_pool else getattr(env, "batch_size", 0)
+    return size or env.num_envs
 
 
 def _mode(env: VectorEnv) -> AutoresetMode:
@@ -107,33 +203,6 @@ def _mode(env: VectorEnv) -> AutoresetMode:
             f"env.metadata['autoreset_mode'] must be a gymnasium.vector.AutoresetMode, to tell "
             f"where episodes end; got {mode!r}"
         ) from None
-
-
-class _Recorder:
-    """Plays an environment and its writer together. `lead` is the axis of environments, if any."""
-
-    def __init__(
-        self, writer: Writer, obs: Space[Any], action: Space[Any], lead: tuple[int, ...]
-    ) -> None:
-        self.writer, self._lead = writer, lead
-        self._obs = infer(zeros(obs, "obs"), "obs")
-        self._action = infer(zeros(action, "action"), "action")
-
-    def reset(self, env: Any, seed: Any, options: Any, mask: Any) -> tuple[Any, dict[str, Any]]:
-        with cut_on_failure(self.writer):
-            obs, info = env.reset(seed=seed, options=options)
-            self.writer.reset(conformed(self._obs, obs, self._lead), mask)
-        return obs, info
-
-    def step(self, env: Any, action: Any, extras: Any, priority: Any) -> _Step:
-        taken, extras = snapshot(self._action, action, self._lead), kept(extras, self._lead)
-        with cut_on_failure(self.writer):
-            obs, reward, terminated, truncated, info = env.step(action)
-            seen = conformed(self._obs, obs, self._lead)
-            self.writer.step(
-                taken, seen, reward, terminated, truncated, info, extras=extras, priority=priority
-            )
-        return obs, reward, terminated, truncated, info
 
 
 @contextlib.contextmanager

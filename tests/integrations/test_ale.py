@@ -7,8 +7,9 @@ import pytest
 from ale_py.vector_env import AtariVectorEnv
 from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TimeLimit
+from gymnasium.wrappers.vector import DictInfoToList
 
-from replay_client import InvalidInputError, Transitions
+from replay_client import Episodes, InvalidInputError, Transitions
 from replay_client.integrations.gymnasium import Record
 from tests.support import PATIENCE, assert_identical, raises_naming
 
@@ -75,6 +76,23 @@ def test_ales_own_vector_environment(actor, learner, table, mode):
     assert endings >= 4
     assert_stored(actor, learner, table, played, Transitions())
     env.close()
+
+
+def test_ale_keeps_to_a_reset_mask_and_gives_last_frames_in_a_list(actor, learner, table):
+    env = Record(DictInfoToList(breakout(AutoresetMode.SAME_STEP)), actor, table)
+    env.reset(seed=0)
+    fire, steps, ended = np.ones(2, int), 1, False
+    env.step(fire)
+    env.reset(options={"reset_mask": np.array([True, False])})
+    while not ended:
+        _, _, terminated, truncated, infos = env.step(fire)
+        steps, ended = steps + 1, terminated[1] or truncated[1]
+    env.close()
+    actor.flush()
+    count = learner.info(table).episodes
+    data = learner.sample(table, count, view=Episodes(), replace=False, timeout=PATIENCE).data
+    assert data["length"].max() == steps
+    assert_identical(data["obs"][data["length"].argmax(), steps], infos[1]["final_obs"])
 
 
 def test_a_vector_that_steps_only_some_environments_is_refused(actor, table):

@@ -7,7 +7,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from gymnasium.wrappers import Autoreset, TimeLimit
+from gymnasium.wrappers.vector import DictInfoToList, TransformObservation
 
 from replay_client import Episodes, InvalidInputError
 from replay_client.integrations.gymnasium import Record
@@ -157,15 +159,171 @@ def test_a_vector_of_nested_spaces_with_shared_buffers(actor, learner, table, mo
     assert_identical(first["action"], np.float32([[1, 2], [0.5, 0.5], [1, 1]]))
 
 
+def counted(actor, learner, table):
+    """What each stored episode of `Careless` counted."""
+    return sorted(e["obs"]["pair"][0].tolist() for e in stored_episodes(actor, learner, table))
+
+
+FIRST = {"reset_mask": np.array([True, False])}
+
+
 def test_a_reset_mask_cuts_only_the_environments_that_it_picks(actor, learner, table):
     env = Record(SyncVectorEnv([Careless] * 2), actor, table)
     env.reset()
     env.step(np.ones((2, 2)))
-    env.reset(options={"reset_mask": np.array([True, False])})
+    env.reset(options=dict(FIRST))
     env.step(np.ones((2, 2)))
     env.close()
-    seen = [e["obs"]["pair"][0].tolist() for e in stored_episodes(actor, learner, table)]
-    assert sorted(seen) == [[0, 1], [0, 1], [0, 1, 2]]
+    assert counted(actor, learner, table) == [[0, 1], [0, 1], [0, 1, 2]]
+
+
+def test_an_ignored_reset_mask_joins_no_episodes_and_loses_no_step(actor, learner, table):
+    env = Record(gym.make_vec("CartPole-v1", 3), actor, table)
+    rng, played, ended, endings_at_resets = np.random.default_rng(0), [], np.zeros(3, bool), 0
+    obs, _ = env.reset(seed=0)
+    for step in range(200):
+        next_obs, _, terminated, truncated, _ = env.step(rng.integers(2, size=3))
+        played += np.hstack([obs, next_obs])[~ended].tolist()
+        obs, ended = next_obs, terminated | truncated
+        if step % 25 == 5 or (ended[1] and not endings_at_resets):
+            endings_at_resets += ended[1]
+            obs, _ = env.reset(options={"reset_mask": np.array([True, False, False])})
+            ended[:] = False
+    env.close()
+    seen = [episode["obs"] for episode in stored_episodes(actor, learner, table)]
+    stored = [row for obs in seen for row in np.hstack([obs[:-1], obs[1:]]).tolist()]
+    assert endings_at_resets and sorted(stored) == sorted(played)
+    assert all(np.abs(np.diff(obs[:, 1])).min() > 0.15 for obs in seen)  # every step is a push
+
+
+class IgnoresMasks(VectorWrapper):
+    def reset(self, *, seed=None, options=None):
+        return self.env.reset(seed=seed)
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_an_ignored_reset_mask_shows_through_shared_buffers(actor, learner, table, mode):
+    inner = SyncVectorEnv([Careless] * 2, copy=False, autoreset_mode=mode)
+    env = Record(IgnoresMasks(inner), actor, table)
+    for options in None, FIRST:
+        env.reset(options=options)
+        env.step(np.ones((2, 2)))
+    env.close()
+    assert counted(actor, learner, table) == [[0, 1]] * 4
+
+
+def test_an_environment_that_ignored_one_mask_is_not_trusted_with_the_next(actor, learner, table):
+    def blinking():
+        env = gym.wrappers.FilterObservation(Careless(), ["count"])
+        return gym.wrappers.TransformObservation(
+            env, lambda obs: int(obs["count"][0]) % 2, spaces.Discrete(2)
+        )
+
+    env = Record(IgnoresMasks(SyncVectorEnv([blinking] * 2)), actor, table)
+    env.reset()
+    for steps in 1, 2, 1:  # after two steps, the observation is the first one again
+        for _ in range(steps):
+            env.step(np.ones((2, 2)))
+        env.reset(options=FIRST)
+    seen = sorted(episode["obs"].tolist() for episode in stored_episodes(actor, learner, table))
+    assert seen == [[0, 1]] * 4 + [[0, 1, 0]] * 2
+
+
+def test_noisy_observations_are_not_taken_for_an_ignored_mask(actor, learner, table):
+    rng, inner = np.random.default_rng(0), SyncVectorEnv([lambda: gym.make("CartPole-v1")] * 2)
+    noisy = TransformObservation(inner, lambda obs: obs + rng.random(obs.shape, np.float32))
+    env = Record(noisy, actor, table)
+    for options in None, dict(FIRST):
+        env.reset(options=options)
+        env.step(np.ones(2, int))
+    env.close()
+    assert sorted(len(each["obs"]) for each in stored_episodes(actor, learner, table)) == [2, 2, 3]
+
+
+class LikeEnvPool(VectorWrapper):
+    """Has its batch size in `config`, and answers a mask with the chosen rows alone."""
+
+    def __init__(self, batch_size):
+        super().__init__(SyncVectorEnv([Careless] * 2))
+        self.config, self.all_env_ids = {"batch_size": batch_size}, np.arange(2)
+
+    @property
+    def unwrapped(self):
+        return self
+
+    def reset(self, *, seed=None, options=None):
+        rows = (options or {}).get("reset_mask", slice(None))
+        obs, info = super().reset(seed=seed, options=options)
+        return map_leaves(lambda leaf: leaf[rows], obs), info
+
+
+def test_a_reset_may_return_only_the_rows_that_its_mask_picks(actor, learner, table):
+    env = Record(LikeEnvPool(batch_size=2), actor, table)
+    env.reset()
+    env.step(np.ones((2, 2)))
+    obs, _ = env.reset(options=dict(FIRST))
+    assert len(obs["count"]) == 1
+    env.step(np.ones((2, 2)))
+    env.close()
+    assert counted(actor, learner, table) == [[0, 1], [0, 1], [0, 1, 2]]
+
+
+def test_a_pool_that_steps_only_some_environments_is_refused(actor, table):
+    with raises_naming(InvalidInputError, "1 of its 2", "batch_size"):
+        Record(LikeEnvPool(batch_size=1), actor, table)
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
+def test_infos_as_a_list_over_environments_that_reset_themselves(actor, learner, table, mode):
+    makers = [lambda: Autoreset(Careless())] * 2
+    env = Record(DictInfoToList(SyncVectorEnv(makers, autoreset_mode=mode)), actor, table)
+    env.reset()
+    env.step(np.ones((2, 2)))
+    env.reset(options=dict(FIRST))  # so that they end apart
+    for _ in range(3):
+        *_, infos = env.step(np.ones((2, 2)))
+    env.close()
+    begun = [[0, 1]] * (2 if mode is AutoresetMode.SAME_STEP else 1)
+    assert type(infos) is list
+    assert counted(actor, learner, table) == begun + [[0, 1, 2, 3]] * 2
+
+
+class ResetsInTheSameStep(gym.Wrapper):
+    def __init__(self, env, key):
+        super().__init__(env)
+        self.key = key
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            info, (obs, _) = {self.key: obs}, self.env.reset()
+        return obs, reward, terminated, truncated, info
+
+
+@pytest.mark.parametrize(
+    ("wrap", "calls"),
+    [
+        (lambda env: TimeLimit(Autoreset(env), 99), 9),
+        (lambda env: ResetsInTheSameStep(env, "final_obs"), 7),
+        (lambda env: ResetsInTheSameStep(env, "final_observation"), 7),
+    ],
+)
+def test_a_plain_environment_that_resets_itself(actor, learner, table, wrap, calls):
+    with Record(wrap(Careless()), actor, table) as env:
+        env.reset()
+        for _ in range(calls):
+            env.step([0, 0])
+    assert counted(actor, learner, table) == [[0, 1], [0, 1, 2, 3], [0, 1, 2, 3]]
+
+
+@pytest.mark.table(kind="prioritized")
+def test_a_late_priority_is_refused_in_a_call_that_only_resets(actor, table):
+    env = Record(Autoreset(Careless()), actor, table, priority_lag=1)
+    env.reset()
+    for _ in range(3):
+        env.step([0, 0], priority=1)
+    with raises_naming(InvalidInputError, "Autoreset", "priority_lag"):
+        env.step([0, 0], priority=1)
 
 
 @pytest.mark.table(kind="prioritized", alpha=1, epsilon=0)
