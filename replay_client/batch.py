@@ -38,6 +38,11 @@ class Batch:
         return Batch(data, self.keys, *chances)
 
 
+# Lightning moves a batch to its device by setting the fields of a copy. The class is still declared
+# frozen, since a user's frozen dataclass can inherit from no other kind.
+del Batch.__setattr__
+
+
 class Anneal:
     """A `beta` that moves from `start` to `end` in `steps` batches, and stays there."""
 
