@@ -1,6 +1,6 @@
 """Where each field of an episode goes in a Minari dataset, and in which form."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -10,6 +10,10 @@ from replay_server.datasets import layout
 
 MANIFEST = "replay_server"  # a key in the dataset's metadata
 PRIORITIES = "infos/priorities"
+NESTED_REWARDS = "infos/rewards"
+
+# An episode: each array's place, such as "observations/camera", and a call that reads the array.
+Stored = dict[str, Callable[[], Array]]
 
 
 def child_names(branch: Branch) -> list[str]:
@@ -23,7 +27,7 @@ def places(schema: Schema) -> Iterator[tuple[str, Nest]]:
     roots = {
         "obs": "observations",
         "action": "actions",
-        "reward": "rewards" if isinstance(schema.parts["reward"], Field) else "infos/rewards",
+        "reward": "rewards" if isinstance(schema.parts["reward"], Field) else NESTED_REWARDS,
         "extras": "infos/extras",
     }
     for part, nest in schema.parts.items():
@@ -35,6 +39,23 @@ def _below(name: str, nest: Nest) -> Iterator[tuple[str, Nest]]:
     if isinstance(nest, Branch):
         for child_name, child in zip(child_names(nest), nest.children, strict=True):
             yield from _below(f"{name}/{child_name}", child)
+
+
+def padded(place: str, array: Array) -> Array:
+    """Minari's infos have a row for each observation, which is one more than there are steps.
+
+    A reward goes with the observation that came with it, and the rest with the one acted on.
+    """
+    if not place.startswith("infos/"):
+        return array
+    zeros = np.zeros_like(array[:1])
+    return np.concatenate([zeros, array] if place.startswith(NESTED_REWARDS) else [array, zeros])
+
+
+def unpadded(place: str, array: Array, steps: int) -> Array:
+    if not place.startswith("infos/") or len(array) == steps:  # older exports have no padding
+        return array
+    return array[1:] if place.startswith(NESTED_REWARDS) else array[:-1]
 
 
 def to_box(field: Field, array: Array) -> Array:

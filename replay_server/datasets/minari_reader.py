@@ -1,5 +1,6 @@
 """Reads a Minari dataset from its folder: Minari's remotes are never asked."""
 
+import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -7,22 +8,29 @@ from typing import Any
 import numpy as np
 
 from replay_client import limits
-from replay_client.data.arrays import as_array
+from replay_client.data.arrays import Array, as_array
 from replay_client.data.schema import Field, Schema, child_path, unflatten
 from replay_client.errors import InvalidInputError
 from replay_client.integrations._extras import needs_extra
-from replay_server.datasets import layout
-from replay_server.datasets.minari_layout import MANIFEST, PRIORITIES, from_box, places
+from replay_server.datasets import layout, minari_hdf5
+from replay_server.datasets.minari_layout import (
+    MANIFEST,
+    PRIORITIES,
+    Stored,
+    from_box,
+    places,
+    unpadded,
+)
 from replay_server.datasets.source import Piece, Source, reading
 from replay_server.datasets.wording import amount, counted
 
 with needs_extra("minari"):
-    import h5py  # noqa: F401 (Minari's storage imports these two later)
-    import PIL  # noqa: F401
     from gymnasium import spaces
     from minari.dataset.minari_storage import MinariStorage
+    from PIL import Image
 
-_PER_OPENING = 64  # episodes; an open HDF5 file keeps much of what was read in memory
+_Spaces = dict[str, spaces.Space[Any]]  # of "observations" and "actions"
+_JPEG_START = b"\xff\xd8\xff"
 
 
 def read(path: Path) -> Source:
@@ -44,20 +52,19 @@ def read(path: Path) -> Source:
         fields = {} if schema is None else _fields(schema)
     with reading("the dataset"):
         storage = MinariStorage.read(folder)
+        roots = {"observations": storage.observation_space, "actions": storage.action_space}
+        stored = _episodes(folder, episodes, storage.FORMAT, roots)
     _refuse_text(storage.observation_space, "observation_space")
     _refuse_text(storage.action_space, "action_space")
-    stored = (
-        episode
-        for first in range(0, episodes, _PER_OPENING)
-        for episode in storage.get_episodes(range(episodes)[first : first + _PER_OPENING])
-    )
     left_out: set[str] = set()
 
     def pieces() -> Iterator[Piece]:
         found = 0
         for number in range(episodes):
             with reading(name := f"episode {number}"):
-                piece = _piece(name, next(stored), schema, fields, left_out)
+                arrays = next(stored)
+                piece = _piece(name, arrays, roots, schema, fields)
+            left_out.update(place for place in arrays if place.startswith("infos/"))
             found += piece.steps
             yield piece
         if found != steps:
@@ -67,6 +74,14 @@ def read(path: Path) -> Source:
             )
 
     return Source(steps, pieces(), left_out)
+
+
+def _episodes(folder: Path, count: int, kind: str, roots: _Spaces) -> Iterator[Stored]:
+    if kind == "hdf5":
+        return minari_hdf5.episodes(folder, count)
+    from replay_server.datasets import minari_arrow  # only these formats need pyarrow
+
+    return minari_arrow.episodes(folder, count, kind, roots)
 
 
 def _refuse_text(space: spaces.Space[Any], path: str) -> None:
@@ -85,40 +100,53 @@ def _fields(schema: Schema) -> dict[str, Field]:
 
 
 def _piece(
-    name: str,
-    stored: dict[str, Any],
-    schema: Schema | None,
-    fields: dict[str, Field],
-    left_out: set[str],
+    name: str, stored: Stored, roots: _Spaces, schema: Schema | None, fields: dict[str, Field]
 ) -> Piece:
-    """Without a `schema` the dataset was not exported here, and is nested as its spaces are."""
-    for flags in ("terminations", "truncations"):
-        if (early := np.flatnonzero(stored[flags][:-1])).size:
+    """Takes what it uses out of `stored`. Only our own exports have a `schema`."""
+    data: dict[str, Any] = {}
+    for part, place in ("terminated", "terminations"), ("truncated", "truncations"):
+        data[part] = flags = _take(stored, place)
+        if (early := np.flatnonzero(flags[:-1])).size:
             raise InvalidInputError(
-                f"{flags} is true at step {early[0]} of {len(stored[flags])}, but a table's "
+                f"{place} is true at step {early[0]} of {len(flags)}, but a table's "
                 f"episodes end only at their last step: save the dataset again with the episode "
                 f"split there, or with that flag cleared"
             )
-    data = {"terminated": stored["terminations"], "truncated": stored["truncations"]}
-    arrays, priorities = dict(_flat(stored)), None
+    steps = len(flags)
     if schema is None:
-        data.update(obs=stored["observations"], action=stored["actions"], reward=stored["rewards"])
-    else:
-        if missing := [place for place in fields if place not in arrays]:
-            raise InvalidInputError(f"it lacks {missing}")
-        values = (from_box(each, as_array(arrays.pop(at), at)) for at, each in fields.items())
-        data.update({part: unflatten(nest, values) for part, nest in schema.parts.items()})
-        priorities = arrays.pop(PRIORITIES, None)
-    left_out.update(place for place in arrays if place.startswith("infos/"))
-    return Piece(name, len(stored["terminations"]), data, priorities)
+        obs, action = (_nested(stored, place, space) for place, space in roots.items())
+        data.update(obs=obs, action=action, reward=_take(stored, "rewards"))
+        return Piece(name, steps, data, None)
+
+    def exported(place: str) -> Array:
+        return unpadded(place, as_array(_take(stored, place), place), steps)
+
+    values = (from_box(field, exported(place)) for place, field in fields.items())
+    data.update({part: unflatten(nest, values) for part, nest in schema.parts.items()})
+    return Piece(name, steps, data, exported(PRIORITIES) if PRIORITIES in stored else None)
 
 
-def _flat(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Arrays by their places in the file."""
-    if isinstance(value, tuple):
-        value = {f"_index_{number}": child for number, child in enumerate(value)}
-    if isinstance(value, dict):
-        for key, child in value.items():
-            yield from _flat(child, f"{prefix}{key}/")
-    else:
-        yield prefix[:-1], value
+def _take(stored: Stored, place: str) -> Array:
+    if place not in stored:
+        raise InvalidInputError(f"it lacks {place!r}")
+    return stored.pop(place)()
+
+
+def _nested(stored: Stored, place: str, space: spaces.Space[Any]) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _nested(stored, f"{place}/{key}", part) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_nested(stored, f"{place}/_index_{n}", part) for n, part in enumerate(space))
+    array, shape = _take(stored, place), space.shape or ()
+    # The metadata can't say which arrays hold JPEGs: each release has had a rule of its own.
+    if array.shape[1:] != shape and bytes(np.asarray(array[0]).data).startswith(_JPEG_START):
+        return np.stack([_decoded(bytes(jpeg), place, shape) for jpeg in array])
+    return array
+
+
+def _decoded(jpeg: bytes, place: str, shape: tuple[int, ...]) -> Array:
+    image = Image.open(io.BytesIO(jpeg), formats=["JPEG"])
+    found = (image.height, image.width, len(image.getbands()))
+    if found != (*shape, 1, 1)[:3]:
+        raise InvalidInputError(f"{place}: its space has shape {shape}, and a JPEG in it {found}")
+    return np.asarray(image).reshape(shape)

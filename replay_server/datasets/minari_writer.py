@@ -19,7 +19,15 @@ from replay_client.integrations._extras import needs_extra
 from replay_client.limits import MIB
 from replay_server.datasets import layout
 from replay_server.datasets.episodes import Episode, Episodes
-from replay_server.datasets.minari_layout import MANIFEST, PRIORITIES, child_names, places, to_box
+from replay_server.datasets.minari_layout import (
+    MANIFEST,
+    NESTED_REWARDS,
+    PRIORITIES,
+    child_names,
+    padded,
+    places,
+    to_box,
+)
 from replay_server.datasets.spool import Spool
 
 with needs_extra("minari"):
@@ -29,11 +37,16 @@ with needs_extra("minari"):
     from gymnasium import spaces
     from minari.dataset.minari_dataset import DATASET_ID_RE
     from minari.dataset.minari_storage import MinariStorage
+    from minari.namespace import NAMESPACE_METADATA_FILENAME
+
+
+def _root() -> Path:
+    return Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser().resolve()
 
 
 def dataset_id(path: Path) -> str:
     """Under Minari's root that is the path from there, and elsewhere it is made from the name."""
-    root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser().resolve()
+    root = _root()
     if not path.resolve().is_relative_to(root):
         name = re.sub(r"[^-\w]", "_", path.name)
         return name if re.search(r".-v\d+$", name) else f"{name}-v0"
@@ -68,6 +81,9 @@ def write(spool: Spool, episodes: Episodes, path: Path, name: str, progress: Pro
             MANIFEST: layout.write_manifest(spool.schema),
         }
     )
+    for namespace in Path(name).parents[:-1]:
+        if not (metadata := _root() / namespace / NAMESPACE_METADATA_FILENAME).exists():
+            metadata.write_text("{}")
 
 
 @contextlib.contextmanager
@@ -107,7 +123,7 @@ def _write_episode(group: Any, nests: dict[str, Nest], spool: Spool, episode: Ep
         read = episode.read_obs if name.startswith("observations") else episode.read
         array = to_box(nest, read(next(columns)))
         _write_array(group, name, array)
-        if name.startswith("infos/rewards"):
+        if name.startswith(NESTED_REWARDS):
             with np.errstate(all="ignore"):
                 total_reward += array.sum(axis=tuple(range(1, array.ndim)))
     if "rewards" not in nests:  # Minari's are one array
@@ -125,6 +141,7 @@ def _write_episode(group: Any, nests: dict[str, Nest], spool: Spool, episode: Ep
 
 
 def _write_array(group: Any, name: str, array: Array) -> None:
+    array = padded(name, array)
     if not array.size:
         group[name] = array
         return

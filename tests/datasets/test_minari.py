@@ -5,6 +5,8 @@ import gymnasium as gym
 import minari
 import numpy as np
 import pytest
+from minari.dataset.minari_storage import MinariStorage
+from minari.namespace import create_namespace, get_namespace_metadata, list_local_namespaces
 
 from replay_client import InvalidInputError
 from tests.datasets.transfers import awkward, contents, export, make_dataset, noise
@@ -92,7 +94,12 @@ def test_minari_sees_exact_images_fitting_spaces_and_the_rest_in_infos(actor, ta
     more = tuple(data["obs"]["more"])
     assert_identical(found.observations, {"camera": images, "more": more})
     assert_identical(found.rewards, 3 * pay)
-    infos = {"rewards": data["reward"], "extras": data["extras"], "priorities": np.array([3.0, 4])}
+    paid = np.float32([0, 1, 2])  # each with the observation that came with it
+    infos = {
+        "rewards": {"a": paid, "b": np.stack([paid, paid], axis=1)},
+        "extras": {"value": np.float32([0.5, 1, 0])},
+        "priorities": np.array([3.0, 4, 0]),
+    }
     assert_identical(found.infos, infos)
     assert dataset.observation_space["camera"] == gym.spaces.Box(0, 255, (48, 48, 3), np.uint8)
     first = {"camera": images[0], "more": tuple(each[0, ...] for each in more)}
@@ -116,7 +123,7 @@ def test_environments_that_interleave_over_many_pages_come_apart(actor, table, p
     assert sorted(found) == list(range(envs)) and len(loaded()) == envs
     for env, each in found.items():
         assert_identical(each.observations, frames[:, env])
-        assert_identical(each.infos["priorities"], 100.0 * env + np.arange(steps))
+        assert_identical(each.infos["priorities"][:-1], 100.0 * env + np.arange(steps))
 
 
 @pytest.mark.table(capacity=30)
@@ -153,6 +160,27 @@ def test_any_folder_will_do_outside_minaris_root(actor, table, tmp_path, minari_
     export(actor, table, tmp_path / "no version")
     assert minari.MinariDataset(tmp_path / "no version" / "data").spec.dataset_id == "no_version-v0"
     assert not minari_root.exists()
+
+
+def test_namespaces_get_their_metadata_and_keep_what_they_had(actor, table, minari_root):
+    create_namespace("lab", description="Ours")
+    actor.insert_episode(table, episode(0, 2))
+    actor.flush()
+    export(actor, table, minari_root / "lab/arm/left/reach-v0")
+    found = {name: get_namespace_metadata(name) for name in list_local_namespaces()}
+    assert found == {"lab": {"description": "Ours"}, "lab/arm": {}, "lab/arm/left": {}}
+
+
+@pytest.mark.table(kind="prioritized")
+def test_minari_can_save_an_export_again_as_arrow(actor, table, path, tmp_path):
+    actor.insert_episode(table, episode(0, 2) | {"extras": np.ones((2, 3))})
+    actor.flush()
+    export(actor, table, path)
+    ours = loaded().storage
+    spaces = ours.observation_space, ours.action_space
+    copy = MinariStorage.new(tmp_path / "copy", *spaces, data_format="arrow")
+    copy.update_from_storage(ours)  # its infos need as many rows as its observations
+    assert copy.total_steps == 2
 
 
 def test_relative_paths_work(actor, table, target, tmp_path, monkeypatch):

@@ -98,8 +98,8 @@ def awkward(rng, rows):
     }
 
 
-def make_dataset(episodes, obs_space=None, **more):
-    buffers = [
+def as_buffers(episodes, **more):
+    return [
         EpisodeBuffer(
             observations=each["obs"],
             actions=each["action"],
@@ -110,6 +110,10 @@ def make_dataset(episodes, obs_space=None, **more):
         )
         for each in episodes
     ]
+
+
+def make_dataset(episodes, obs_space=None, **more):
+    buffers = as_buffers(episodes, **more)
     numbers = gym.spaces.Discrete(2000, start=-1000)
     minari.create_dataset_from_buffers(
         "tests/replay-v0", buffers, observation_space=obs_space or numbers, action_space=numbers
