@@ -39,6 +39,7 @@ lint: $(VENV)/extra-lint $(VENV)/extra-test
 # Code from a newer generator refuses to load beside the oldest protobuf that we allow.
 protos: $(PROTOC_VENV)/installed
 	$(PROTOC) -Ireplay_client/wire=protos replay_client/wire/replay.proto
+	$(PYTHON) scripts/private_pool.py $(PROTOS_OUT)/replay_client/wire/replay_pb2.py
 	$(PROTOC) -Ireplay_server/service=protos replay_server/service/standard.proto
 
 clean:

@@ -30,6 +30,8 @@ class ShardInfo(_Counters):
     address: str
     up: bool
     """A shard that is down counts 0 for everything but `capacity`."""
+    protocol: int = 1
+    """The version of the protocol that the shard speaks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +45,7 @@ _COUNTS = [field.name for field in dataclasses.fields(_Counters) if field.name !
 
 
 def table_info(cluster: Cluster, table: str, patience: Patience) -> TableInfo:
-    spec = cluster.table(table)
+    spec = cluster.table(table, patience)
     replies = cluster.ask("Info", pb.InfoRequest(table=table), patience)
     shards = []
     for shard in cluster.shards:
@@ -53,6 +55,7 @@ def table_info(cluster: Cluster, table: str, patience: Patience) -> TableInfo:
                 index=shard.index,
                 address=shard.address,
                 up=shard.index in replies,
+                protocol=max(reply.protocol, 1) if shard.index in replies else 0,
                 waiting=tuple(reply.waiting),
                 **{name: getattr(reply, name) for name in _COUNTS},
             )

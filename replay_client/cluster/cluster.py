@@ -21,13 +21,22 @@ class Cluster:
     def __init__(self, addresses: list[str], access: Access, patience: Patience) -> None:
         self.shards, view = shielded(lambda: discover(addresses, access, patience), patience)
         self.tables = {table.name: read_spec(table, len(self.shards)) for table in view.tables}
+        self._connect_timeout = access.connect_timeout
 
     def adopt(self, spec: pb.TableSpec) -> None:
         """Call this as a stream opens: the shard may have restarted with other settings."""
         if spec.name in self.tables:
             self.tables[spec.name] = read_spec(spec, len(self.shards))
 
-    def table(self, name: str) -> TableSpec:
+    def refresh(self, patience: Patience) -> None:
+        """Learns of the tables that the shards have gained in a restart."""
+        for reply in self.ask("Describe", pb.DescribeRequest(), patience).values():
+            told = {table.name: read_spec(table, len(self.shards)) for table in reply.tables}
+            self.tables = self.tables | told
+
+    def table(self, name: str, patience: Patience | None = None) -> TableSpec:
+        if isinstance(name, str) and name not in self.tables:
+            self.refresh(patience or Patience(None, self._connect_timeout, lambda: False))
         return table_named(name, self.tables)
 
     @property

@@ -7,10 +7,11 @@ from typing import Any
 
 from replay_client.cluster.addresses import join_address, split_address
 from replay_client.cluster.patience import Patience
-from replay_client.cluster.shard import Access, Shard
+from replay_client.cluster.shard import Access, Shard, log
 from replay_client.cluster.tls import hang_up_advice
 from replay_client.errors import InvalidInputError, UnavailableError
 from replay_client.wire import replay_pb2 as pb
+from replay_client.wire.versions import PROTOCOL
 
 _ATTEMPT = 5.0  # seconds, for an address that swallows packets
 _SECOND_CHANCE = 2.0  # for a shard that has only just come up
@@ -55,6 +56,14 @@ def discover(
         shard.index, shard.down_since = index, None
         if shard not in answers:
             shard.lost(shard.last_error)
+    if (oldest := min(answer.protocol or 1 for answer in answers.values())) < PROTOCOL:
+        log.warning(
+            "the server at %s speaks version %d of the protocol, and this client version %d: "
+            "upgrade the server",
+            guide.address,
+            oldest,
+            PROTOCOL,
+        )
     return shards, view
 
 

@@ -12,6 +12,7 @@ from replay_client.cluster.addresses import split_address
 from replay_client.cluster.tls import TLS, channel_credentials, handshake_fault
 from replay_client.errors import InvalidInputError, ReplayError, UnauthorizedError
 from replay_client.wire import replay_pb2 as pb
+from replay_client.wire.versions import PROTOCOL, PROTOCOL_KEY
 
 log = logging.getLogger("replay_client")
 
@@ -33,7 +34,8 @@ class Access:
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        return (("authorization", f"Bearer {self.token}"),) if self.token else ()
+        token = (("authorization", f"Bearer {self.token}"),) if self.token else ()
+        return ((PROTOCOL_KEY, str(PROTOCOL)), *token)
 
     @property
     def channel_options(self) -> list[tuple[str, int]]:
@@ -121,7 +123,10 @@ class Shard:
         if code == grpc.StatusCode.INVALID_ARGUMENT:
             return InvalidInputError(details)
         if code == grpc.StatusCode.UNIMPLEMENTED:
-            return ReplayError(f"{self.address} is not a replay server of this version: {details}")
+            return ReplayError(
+                f"{self.address} is no replay server, or speaks an earlier version of the "
+                f"protocol than this client's {PROTOCOL}: {details}"
+            )
         if code not in _SILENCE:
             return ReplayError(f"{self.address}: {details}")
         fault = handshake_fault(details, split_address(self.address)[0])

@@ -3,6 +3,7 @@
 import collections
 import functools
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from dataclasses import field as dataclass_field
@@ -15,6 +16,8 @@ from replay_client.data.arrays import ITEM_SIZES, Array, as_array, cast, dtype_n
 from replay_client.errors import InvalidInputError
 
 Key = str | int
+
+_SURROGATE = re.compile("[\ud800-\udfff]")  # as os.listdir gives for a name that is not UTF-8
 
 
 @dataclass(frozen=True)
@@ -144,6 +147,10 @@ def _all_scalars(values: Any) -> bool:
 def _key(key: object, path: str) -> Key:
     if isinstance(key, str):
         limits.within(f"{path}: characters in a key", len(key), limits.MAX_NAME_LENGTH)
+        if _SURROGATE.search(key):
+            raise InvalidInputError(
+                f"{path}: the key {key!r} has a lone surrogate, so it is no text"
+            )
         return str.__str__(key)
     if isinstance(key, int | np.integer) and not isinstance(key, bool) and abs(int(key)) < 2**63:
         return int(key)

@@ -4,11 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replay_client import limits
 from replay_client.batch import Anneal, Batch
 from replay_client.data.arrays import Array, dtype_named, ranges
 from replay_client.data.chunks import Chunks
 from replay_client.data.drawn import Drawn, Label
 from replay_client.data.schema import Branch, unflatten
+from replay_client.data.spec import draw_bytes
 from replay_client.errors import ReplayError
 from replay_client.views import Episodes, Transitions, View
 
@@ -35,6 +37,7 @@ def assemble(
 ) -> list[Unweighted]:
     """`order` picks the draws from the parts end to end. The results share no memory."""
     drawn = _concatenate(parts)
+    _check_size(drawn, view)
     if isinstance(view, Episodes):
         order = np.arange(len(drawn.keys)) if order is None else order
         drawn.outputs = _shape_episodes(drawn.outputs, order, view.packed)
@@ -73,6 +76,25 @@ def nested(drawn: Drawn, has_next: bool, batches: int | None) -> list[Any]:
     if not schema.episodic:
         return list(values["item"])
     return [{name: each[n] for name, each in values.items()} for n in range(batches or 1)]
+
+
+def _check_size(drawn: Drawn, view: View | None) -> None:
+    """Each shard has checked its own part alone, and before any padding."""
+    schema, what, steps = drawn.schema, "bytes in one batch", len(drawn.keys)
+    step_bytes = draw_bytes(view, schema)
+    if isinstance(view, Episodes):
+        lengths = drawn.outputs["length", None]
+        if view.packed:
+            steps = int(lengths.sum())
+            step_bytes += sum(field.row_bytes for field in schema.fields[: schema.obs_fields])
+        else:
+            steps *= int(lengths.max()) + 1
+            step_bytes += 3  # the mask and the two flags
+            what += (
+                f", with each episode padded to {lengths.max():,} steps "
+                f"(Episodes(packed=True) adds no padding)"
+            )
+    limits.within(what, steps * step_bytes, limits.MAX_BATCH_BYTES)
 
 
 def _picked(array: Array, order: Array | None) -> Array:

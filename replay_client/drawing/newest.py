@@ -10,7 +10,7 @@ from replay_client.wire.draws import read_drawn
 
 
 def newest(cluster: Cluster, table: str, patience: Patience) -> Any:
-    cluster.table(table)
+    cluster.table(table, patience)
     reason = f"table {table!r} has 0 steps, needs 1"
     while True:
         replies = cluster.ask("Last", pb.LastRequest(table=table), patience)

@@ -27,7 +27,6 @@ def write_view(view: View | None) -> pb.View:
 
 
 def read_view(message: pb.View) -> View | None:
-    message.DiscardUnknownFields()  # which the cache would keep
     return _parse_view(message.SerializeToString())
 
 

@@ -17,6 +17,7 @@ from replay_client.data.steps import (
     PackedSteps,
     Steps,
 )
+from replay_client.data.unpacking import unpack
 from replay_client.errors import InvalidInputError
 from replay_client.wire import replay_pb2 as pb
 from replay_client.wire import tensors
@@ -34,10 +35,13 @@ def pack_steps(steps: Steps, schema: Schema, spec: TableSpec) -> PackedSteps:
     packed = {}
     for number, rows in enumerate(steps.obs + steps.rest):
         if spec.chunked(schema.fields[number]):
-            extra = number < schema.obs_fields
-            lengths = [len(rows)] if steps.runs is None else (steps.runs["length"] + extra).tolist()
-            packed[number] = chunks.pack(rows, lengths)
+            lengths = _rows_by_run(steps.runs, len(rows), number < schema.obs_fields)
+            packed[number] = chunks.pack(rows, lengths.tolist())
     return PackedSteps(steps, packed)
+
+
+def _rows_by_run(runs: Array | None, rows: int, is_obs: bool) -> Array:
+    return np.array([rows]) if runs is None else runs["length"] + is_obs
 
 
 def write_steps(message: pb.Steps, packed: PackedSteps, schema: Schema) -> None:
@@ -90,7 +94,8 @@ def read_steps(
     for number, (field, rows) in enumerate(zip(schema.fields, heights, strict=True)):
         column = message.columns[number]
         if spec.chunked(field):
-            packed[number] = _read_chunked(column, field, rows, check=not stored)
+            lengths = _rows_by_run(runs, rows, number < schema.obs_fields)
+            packed[number] = _read_chunked(column, field, lengths, check=not stored)
             columns.append(np.arange(1, rows + 1))
         elif column.HasField("chunks"):
             raise InvalidInputError(f"{field.path}: this field is not compressed: send it plain")
@@ -107,15 +112,21 @@ def read_steps(
     return PackedSteps(steps, packed)
 
 
-def _read_chunked(column: pb.Column, field: Field, rows: int, check: bool) -> Chunks:
+def _read_chunked(column: pb.Column, field: Field, lengths: Array, check: bool) -> Chunks:
+    """No chunk of the result holds rows of two runs, which a restore relies on."""
+    rows = int(lengths.sum())
     if not column.HasField("chunks"):
-        return chunks.pack(tensors.read_rows(column.plain, field, (rows,)), [rows])
+        return chunks.pack(tensors.read_rows(column.plain, field, (rows,)), lengths.tolist())
     limits.within(f"{field.path}: chunks", len(column.chunks.blobs), rows)
     found = tensors.read_chunks(column.chunks, field.path)
     if found.rows.sum() != rows:
         raise InvalidInputError(f"{field.path}: expected {rows:,} rows, got {found.rows.sum():,}")
     if check:
         chunks.check(found, field.row_bytes, field.path)
+    ends, run_ends = np.cumsum(found.rows), np.cumsum(lengths)
+    if (ends[ends.searchsorted(run_ends)] != run_ends).any():
+        [plain] = unpack(found, field.row_bytes, [np.arange(1, rows + 1)])
+        return chunks.pack(plain, lengths.tolist())
     return found
 
 

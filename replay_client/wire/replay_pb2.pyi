@@ -167,20 +167,22 @@ class DescribeRequest(_message.Message):
     def __init__(self, probe: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("cluster", "place", "peers", "one_host", "tables", "alive")
+    __slots__ = ("cluster", "place", "peers", "one_host", "tables", "alive", "protocol")
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
     ONE_HOST_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     ALIVE_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     cluster: str
     place: Place
     peers: _containers.RepeatedScalarFieldContainer[str]
     one_host: bool
     tables: _containers.RepeatedCompositeFieldContainer[TableSpec]
     alive: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, cluster: _Optional[str] = ..., place: _Optional[_Union[Place, _Mapping]] = ..., peers: _Optional[_Iterable[str]] = ..., one_host: bool = ..., tables: _Optional[_Iterable[_Union[TableSpec, _Mapping]]] = ..., alive: _Optional[_Iterable[int]] = ...) -> None: ...
+    protocol: int
+    def __init__(self, cluster: _Optional[str] = ..., place: _Optional[_Union[Place, _Mapping]] = ..., peers: _Optional[_Iterable[str]] = ..., one_host: bool = ..., tables: _Optional[_Iterable[_Union[TableSpec, _Mapping]]] = ..., alive: _Optional[_Iterable[int]] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class DeclareRequest(_message.Message):
     __slots__ = ("table", "proposal", "take_turn")
@@ -496,7 +498,7 @@ class InfoRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("size", "capacity", "bytes", "episodes", "inserted", "sampled", "evicted", "stale_updates", "dropped", "waiting", "lead")
+    __slots__ = ("size", "capacity", "bytes", "episodes", "inserted", "sampled", "evicted", "stale_updates", "dropped", "waiting", "lead", "protocol")
     SIZE_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -508,6 +510,7 @@ class InfoResponse(_message.Message):
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     LEAD_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     size: int
     capacity: int
     bytes: int
@@ -519,7 +522,8 @@ class InfoResponse(_message.Message):
     dropped: int
     waiting: _containers.RepeatedScalarFieldContainer[str]
     lead: float
-    def __init__(self, size: _Optional[int] = ..., capacity: _Optional[int] = ..., bytes: _Optional[int] = ..., episodes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., evicted: _Optional[int] = ..., stale_updates: _Optional[int] = ..., dropped: _Optional[int] = ..., waiting: _Optional[_Iterable[str]] = ..., lead: _Optional[float] = ...) -> None: ...
+    protocol: int
+    def __init__(self, size: _Optional[int] = ..., capacity: _Optional[int] = ..., bytes: _Optional[int] = ..., episodes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., evicted: _Optional[int] = ..., stale_updates: _Optional[int] = ..., dropped: _Optional[int] = ..., waiting: _Optional[_Iterable[str]] = ..., lead: _Optional[float] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class Histogram(_message.Message):
     __slots__ = ("bounds", "counts", "sum")
@@ -588,15 +592,28 @@ class StatsResponse(_message.Message):
 
 class News(_message.Message):
     __slots__ = ("cluster", "tables", "sender", "password", "quoted")
+    class Ratio(_message.Message):
+        __slots__ = ("samples_per_insert", "min_size", "inserted", "sampled")
+        SAMPLES_PER_INSERT_FIELD_NUMBER: _ClassVar[int]
+        MIN_SIZE_FIELD_NUMBER: _ClassVar[int]
+        INSERTED_FIELD_NUMBER: _ClassVar[int]
+        SAMPLED_FIELD_NUMBER: _ClassVar[int]
+        samples_per_insert: float
+        min_size: int
+        inserted: _containers.RepeatedScalarFieldContainer[int]
+        sampled: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, samples_per_insert: _Optional[float] = ..., min_size: _Optional[int] = ..., inserted: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ...) -> None: ...
     class Table(_message.Message):
-        __slots__ = ("highest_priority", "inserted", "sampled")
+        __slots__ = ("highest_priority", "inserted", "sampled", "ratio")
         HIGHEST_PRIORITY_FIELD_NUMBER: _ClassVar[int]
         INSERTED_FIELD_NUMBER: _ClassVar[int]
         SAMPLED_FIELD_NUMBER: _ClassVar[int]
+        RATIO_FIELD_NUMBER: _ClassVar[int]
         highest_priority: float
         inserted: _containers.RepeatedScalarFieldContainer[int]
         sampled: _containers.RepeatedScalarFieldContainer[int]
-        def __init__(self, highest_priority: _Optional[float] = ..., inserted: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ...) -> None: ...
+        ratio: News.Ratio
+        def __init__(self, highest_priority: _Optional[float] = ..., inserted: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ..., ratio: _Optional[_Union[News.Ratio, _Mapping]] = ...) -> None: ...
     class TablesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]

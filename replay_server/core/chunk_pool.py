@@ -41,6 +41,23 @@ class ChunkPool:
         self.bytes -= int(table["size"][unowned].sum()) + len(unowned) * _OVERHEAD
         table.free(unowned)
 
+    def rejoin(self, references: Array, firsts: Array, earlier: Array) -> None:
+        """Merges each chunk at `references[firsts]` that is a copy of the one at `earlier`.
+
+        It is one if the two references are to consecutive rows of equal chunks. `references` are
+        changed in place, and must be the only owners of their chunks.
+        """
+        table, rows = self._chunks, (1 << _ROW_BITS) - 1
+        follows = (earlier != 0) & (references[firsts] & rows == (earlier & rows) + 1)
+        copies, kept = references[firsts[follows]] >> _ROW_BITS, earlier[follows] >> _ROW_BITS
+        equal = table["blob"][copies] == table["blob"][kept]
+        copies, once = np.unique(copies[equal], return_index=True)
+        moving = np.isin(references >> _ROW_BITS, copies)
+        targets = kept[equal][once][copies.searchsorted(references[moving] >> _ROW_BITS)]
+        np.add.at(table["owned"], targets, 1)
+        self.release(references[moving])
+        references[moving] = targets << _ROW_BITS | references[moving] & rows
+
     def bytes_of(self, references: Array) -> Array:
         """Each row's share of its chunk."""
         numbers = references >> _ROW_BITS

@@ -130,6 +130,25 @@ class EpisodeStore(Store):
         """Closes these episodes as truncated, if they are open."""
         self._truncate(np.array([self.open.pop(n) for n in names if n in self.open], np.int64))
 
+    def breaks(self) -> list[tuple[int, int, int]]:
+        """The writer, name and first step of each episode that is held without its start."""
+        late = np.flatnonzero(self.entries["first"])
+        columns = (self.entries[name][late].tolist() for name in ("writer", "name", "first"))
+        return list(zip(*columns, strict=True))
+
+    def cut_at(self, breaks: set[tuple[int, int, int]], runs: Array) -> None:
+        """Closes the open episodes that one of these runs would continue across a break."""
+        lengths = self.entries["length"]
+        names = [name for name in names_of(runs) if name in self.open]
+        self.cut([name for name in names if (*name, lengths[self.open[name]]) in breaks])
+
+    def rejoin_chunks(self, steps: Steps) -> None:
+        assert steps.runs is not None
+        if self.chunked:
+            numbers = [self.open.get(name, 0) for name in names_of(steps.runs)]
+            continued = self.entries["length"][numbers] == steps.runs["start"]
+            self._rejoin_chunks(steps, self.entries["newest"][numbers] * continued)
+
     def evict(self, count: int) -> None:
         slots = self.ring.slots_between(self.ring.tail, self.ring.tail + count)
         super().evict(count)

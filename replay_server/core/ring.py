@@ -1,6 +1,5 @@
 """The ring: which slot holds which step, and the memory of its columns."""
 
-import contextlib
 import mmap
 from collections.abc import Iterator
 
@@ -8,9 +7,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from replay_client.data.arrays import Array
+from replay_client.limits import MIB
+from replay_server.core.memory import Pages
 from replay_server.core.sum_tree import FAN_OUT
 
 MAX_SLOTS = 2**31 - 64  # links are int32
+# A column that holds this much can afford a huge page that is partly empty, at each of its ends.
+_HUGE_PAGES_FROM = 16 * MIB
 
 
 class Ring:
@@ -25,17 +28,18 @@ class Ring:
         self.head = self.tail = self._released = start
         self.rows = (slots // FAN_OUT + 1) * FAN_OUT  # whole nodes of a sum tree
         self.bytes_per_slot = 0
-        self._memory: list[tuple[mmap.mmap, int]] = []
+        self._memory: list[tuple[Pages, int]] = []  # each column's, and its bytes in a row
+        self._pages_due = start  # the position at which to choose their size again
 
     def __len__(self) -> int:
         return self.head - self.tail
 
     def column(self, dtype: DTypeLike, *width: int) -> Array:
         row_bytes = np.dtype(dtype).itemsize * int(np.prod(width))
-        memory = lazy_memory(self.rows * row_bytes)
-        self._memory.append((memory, row_bytes))
+        pages = Pages(self.rows * row_bytes)
+        self._memory.append((pages, row_bytes))
         self.bytes_per_slot += row_bytes
-        column: Array = np.ndarray((self.rows, *width), dtype, memory)
+        column: Array = np.ndarray((self.rows, *width), dtype, pages.buffer)
         return column
 
     def slot_of(self, positions: Array) -> Array:
@@ -71,6 +75,12 @@ class Ring:
             column[span] = values[done : done + length]
             done += length
 
+    def advance(self, count: int) -> None:
+        """Takes in the rows that were written from `head` on."""
+        self.head += count
+        if self.head >= self._pages_due:
+            self._choose_pages()
+
     def release_unused(self) -> None:
         """Gives evicted slots' pages back, or a ring that is never full would come to hold all."""
         start = max(self._released, self.head - self.slots)
@@ -78,17 +88,18 @@ class Ring:
             return
         self._released = self.tail
         for span in self.spans(max(start - mmap.PAGESIZE, self.head - self.slots), self.tail):
-            for memory, row_bytes in self._memory:
-                first = -(-span.start * row_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
-                last = span.stop * row_bytes // mmap.PAGESIZE * mmap.PAGESIZE
-                if first < last:
-                    memory.madvise(mmap.MADV_DONTNEED, first, last - first)
+            for pages, row_bytes in self._memory:
+                pages.release(span.start * row_bytes, span.stop * row_bytes)
+        self._choose_pages()
 
-
-def lazy_memory(size: int) -> mmap.mmap:
-    """Zeros that take room only once they are written."""
-    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    # Draws read at random, so small pages would make a large table miss the TLB each time.
-    with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages, and not always
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
+    def _choose_pages(self) -> None:
+        nearly_full = len(self) >= self.slots * 7 // 8
+        for pages, row_bytes in self._memory:
+            huge = nearly_full or len(self) * row_bytes >= _HUGE_PAGES_FROM
+            if huge != pages.huge:
+                pages.use_huge_pages(huge)
+                if huge:
+                    for span in self.spans(self.tail, self.head):
+                        pages.collapse((span.start - 1) * row_bytes, span.stop * row_bytes)
+                    return  # that copies the column, so the next one waits for the next insert
+        self._pages_due = self.head + len(self) // 16

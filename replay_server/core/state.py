@@ -28,7 +28,7 @@ class TableState:
         self.table: TableShard | None = None
         self.keys = Keys(shard, spec.shards)
         self.priorities = Priorities(spec)
-        self.ledger = Ledger(spec.shards)
+        self.ledger = Ledger(spec)
         self.sequences: collections.OrderedDict[int, int] = collections.OrderedDict()
         # The latest gaps in writers' sequences: a writer, and the numbers before and after.
         self.skipped: collections.deque[tuple[int, int, int]] = collections.deque(maxlen=1000)
@@ -57,7 +57,7 @@ class TableState:
 
     @property
     def lead(self) -> float:
-        return self.spec.lead(sum(self.ledger.inserted), sum(self.ledger.sampled))
+        return self.ledger.lead
 
     def prepare(self, schema: Schema) -> TableShard:
         """What `table` is to be under this schema."""

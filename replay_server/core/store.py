@@ -54,6 +54,23 @@ class Store:
                 self.pool.release(np.delete(references, used))
         return _with_columns(steps, columns)
 
+    def rejoin_chunks(self, steps: Steps) -> None:
+        """Call this before appending steps that were read from a store in slices.
+
+        A chunk that two slices share comes with both, and is to be held once.
+        """
+        assert steps.runs is None
+        if len(self.ring):
+            self._rejoin_chunks(steps, self.ring.slot_of(np.array([self.ring.head - 1])))
+
+    def _rejoin_chunks(self, steps: Steps, earlier: Array) -> None:
+        """`earlier` has the slot of the step before each run, or before the first item."""
+        lengths = np.array([steps.count]) if steps.runs is None else steps.runs["length"]
+        for number in self.chunked:
+            rows = lengths + (number < len(steps.obs))
+            references = (steps.obs + steps.rest)[number]
+            self.pool.rejoin(references, np.cumsum(rows) - rows, self.columns[number][earlier])
+
     def hand_out(self, steps: Steps) -> PackedSteps:
         """Turns references into row numbers, in chunks that outlive any eviction."""
         chunks, columns = {}, steps.obs + steps.rest
@@ -71,7 +88,7 @@ class Store:
         ring = self.ring
         for column, rows in zip(self.columns, columns, strict=True):
             ring.write(column, ring.head, rows if order is None else rows.take(order, axis=0))
-        ring.head += count
+        ring.advance(count)
         return ring.slots_between(ring.head - count, ring.head)
 
 

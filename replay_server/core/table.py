@@ -1,6 +1,6 @@
 """One shard's part of a table: a store, its priorities and its indexes, kept in step."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from replay_server.core.episodes import LINK_BYTES, EpisodeStore, Name
 from replay_server.core.gather import gather
 from replay_server.core.indexes import INDEX_BYTES, Index, Indexes
 from replay_server.core.keys import Keys
+from replay_server.core.memory import Heap
 from replay_server.core.priorities import Priorities
 from replay_server.core.ring import MAX_SLOTS, Ring
 from replay_server.core.store import Store
@@ -55,11 +56,23 @@ class TableShard:
         self.masses = ring.column(np.float64) if spec.kind == "prioritized" else None
         self.unfinished = Unfinished(self.store) if spec.kind == "episodic" else None
         self.indexes = Indexes(self.store, self.masses)
+        self._heap = Heap()
 
     @property
     def bytes(self) -> int:
-        indexes = int(len(self.ring) * INDEX_BYTES * max(len(self.indexes), 1))
-        return self.store.bytes + indexes + (self.unfinished.bytes if self.unfinished else 0)
+        """With one index, so that the figure depends on the steps alone."""
+        index = int(len(self.ring) * INDEX_BYTES)
+        return self.store.bytes + index + (self.unfinished.bytes if self.unfinished else 0)
+
+    @property
+    def footprint(self) -> int:
+        """With the index of every view in use. This is what the limits hold."""
+        return self.bytes + int(len(self.ring) * INDEX_BYTES * max(len(self.indexes) - 1, 0))
+
+    @property
+    def claimed_bytes(self) -> int:
+        """The part that no eviction can free."""
+        return self.unfinished.claimed_bytes if self.unfinished else 0
 
     @property
     def episodes(self) -> int:
@@ -86,9 +99,14 @@ class TableShard:
             self.store.cut(names)
             self.indexes.follow_episodes()
 
-    def _enter(self, episodes: Steps | None) -> None:
-        if episodes:
-            self.append(episodes)
+    def _enter(self, batches: Iterator[Steps]) -> None:
+        for steps in batches:
+            self.append(steps)
+            self._note_heap()
+        self._note_heap()
+
+    def _note_heap(self) -> None:
+        self._heap.note(self.store.pool.bytes + (self.unfinished.bytes if self.unfinished else 0))
 
     def append(self, steps: Steps) -> None:
         """Puts steps in the ring, evicting the oldest to make room."""
@@ -147,19 +165,25 @@ class TableShard:
             self.indexes.evicted(slots)
 
     def trim(self, max_bytes: int) -> bool:
-        """Evicts until the table fits, but for its newest step or episode. Whether any went."""
+        """Evicts until the table fits. Whether any step went.
+
+        The newest step or episode stays even if it doesn't fit, unless open episodes need its room.
+        """
         ring, store = self.ring, self.store
         tail, spared = ring.tail, 1
         if self.unfinished and isinstance(store, EpisodeStore) and len(ring):
-            spared += int(store.step[(ring.head - 1) % ring.slots + 1])
-        if self.unfinished and self.bytes > max_bytes:
-            max_bytes += self.unfinished.largest_bytes  # it may yet be refused as too large
-        while self.bytes > max_bytes and len(ring) > spared:
-            excess = int(len(ring) * (1 - max_bytes / self.bytes)) + 1
+            newest = 1 + int(store.step[(ring.head - 1) % ring.slots + 1])
+            spared = 0 if self.unfinished.open else newest
+        while (held := self.footprint) > max_bytes and len(ring) > spared:
+            excess = len(ring) * (held - max_bytes) // held + 1
             self.evict_to(min(ring.tail + excess, ring.head - spared))
-        if ring.tail > tail:
-            ring.release_unused()
+        self.release_memory()
         return ring.tail > tail
+
+    def release_memory(self) -> None:
+        """Gives the room of evicted steps back to the system."""
+        self.ring.release_unused()
+        self._note_heap()
 
     def update(self, keys: Array, priorities: Array) -> int:
         """Returns how many of the keys are not held."""

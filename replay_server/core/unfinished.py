@@ -1,18 +1,20 @@
 """Where an episodic table's open episodes wait, so that each enters the ring whole."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from replay_client.data.arrays import Array, Rows
 from replay_client.data.steps import TRUNCATED, Steps
+from replay_client.limits import MIB
 from replay_server.core.episodes import LINK_BYTES, Name, names_of
 from replay_server.core.store import Store
 
 _PIECE_BYTES = 1100  # its Python objects, which dwarf a piece of one small step
 _SMALL_PIECE_BYTES = 16_384  # the next piece is joined to one that holds less
+_BATCH_BYTES = MIB  # episodes leave a little at a time, so that they are never held twice
 
 
 @dataclass
@@ -39,15 +41,15 @@ class Unfinished:
         return rows + self._pieces * _PIECE_BYTES
 
     @property
-    def largest_bytes(self) -> int:
-        sizes = (each.bytes + len(each.pieces) * _PIECE_BYTES for each in self.open.values())
-        return int(max(sizes, default=0))
+    def claimed_bytes(self) -> int:
+        """What the open episodes take with their chunks, and will take once they have finished."""
+        return int(self._waiting_bytes) + self._pieces * _PIECE_BYTES
 
     def too_large(self, steps: Steps, max_bytes: int) -> dict[Name, int]:
         """The episodes that these steps would grow past the shard's room, and their lengths."""
         assert steps.runs is not None
         refused = {}
-        waiting = self._waiting_bytes + self._pieces * _PIECE_BYTES
+        waiting = float(self.claimed_bytes)
         runs = zip(
             names_of(steps.runs), steps.runs.tolist(), self._bytes_by_run(steps), strict=True
         )
@@ -55,18 +57,18 @@ class Unfinished:
             episode = self.open[name] if start and name in self.open else _Episode()
             if start != episode.length:
                 continue
-            added += _PIECE_BYTES * (not ending and not start)
-            # Open episodes evict nothing, so together they must fit by themselves.
+            added += _PIECE_BYTES * (not ending)
+            # Open episodes can't be evicted, so together they must fit.
             size = added + (episode.bytes if ending else waiting)
             if start + length > self._store.ring.slots or size > max_bytes:
                 refused[name] = start + length
             waiting += -episode.bytes if ending or name in refused else added
         return refused
 
-    def add(self, steps: Steps, refused: Collection[Name]) -> Steps | None:
-        """Returns the episodes that these steps finish, each as one run."""
+    def add(self, steps: Steps, refused: Collection[Name]) -> Iterator[Steps]:
+        """Returns the episodes that these steps finish, in batches that must all be stored."""
         assert steps.runs is not None
-        finished, unwanted = [], []
+        finished = []
         runs = zip(
             names_of(steps.runs), steps.runs.tolist(), self._bytes_by_run(steps), strict=True
         )
@@ -74,10 +76,10 @@ class Unfinished:
             _each_run(steps), runs, strict=True
         ):
             if name in self.open and self.open[name].length != start:
-                finished.append(self._take(name, TRUNCATED))
+                finished.append(self._end(name, TRUNCATED))
             if start and name not in self.open:
                 self.dropped += length
-                unwanted.append(piece)
+                self._release([piece])
                 continue
             episode = self.open.setdefault(name, _Episode())
             self._extend(episode, piece)
@@ -86,54 +88,79 @@ class Unfinished:
             self.steps += length
             self._waiting_bytes += added
             if name in refused:
-                unwanted.append(self._take(name, TRUNCATED))
+                self._release(list(self._taken([self._end(name, TRUNCATED)])))
             elif ending:
-                finished.append(self._take(name, ending))
-        self._release(unwanted)
-        return self._by_field(finished)
+                finished.append(self._end(name, ending))
+        return self._batches(self._taken(finished))
 
-    def cut(self, names: list[Name]) -> Steps | None:
-        return self._by_field([self._take(name, TRUNCATED) for name in names if name in self.open])
+    def cut(self, names: list[Name]) -> Iterator[Steps]:
+        ended = [self._end(name, TRUNCATED) for name in names if name in self.open]
+        return self._batches(self._taken(ended))
 
-    def waiting(self) -> Steps | None:
+    def waiting(self) -> Iterator[Steps]:
         """What `add` would take to bring back all that waits here."""
-        return self._by_field([piece for episode in self.open.values() for piece in episode.pieces])
+        return self._batches(piece for episode in self.open.values() for piece in episode.pieces)
 
-    def _by_field(self, pieces: list[Steps]) -> Steps | None:
-        if not pieces:
-            return None
+    def _batches(self, pieces: Iterable[Steps]) -> Iterator[Steps]:
+        batch: list[Steps] = []
+        size = 0
+        for piece in pieces:
+            batch.append(piece)
+            if (size := size + _bytes(piece)) >= _BATCH_BYTES:
+                yield self._by_field(batch)
+                batch, size = [], 0
+        if batch:
+            yield self._by_field(batch)
+
+    def _by_field(self, pieces: list[Steps]) -> Steps:
         whole, columns = Steps.concatenate(pieces), self._store.columns
         obs = _apart(whole.obs[0], columns[: self._store.schema.obs_fields])
         return Steps(whole.count, obs, _apart(whole.rest[0], columns[len(obs) :]), whole.runs)
 
     def _release(self, pieces: list[Steps]) -> None:
-        if self._store.chunked and (steps := self._by_field(pieces)):
-            self._store.release(steps)
+        if self._store.chunked and pieces:
+            self._store.release(self._by_field(pieces))
 
     def _extend(self, episode: _Episode, piece: Steps) -> None:
         pieces = episode.pieces
-        if pieces and pieces[-1].obs[0].nbytes + pieces[-1].rest[0].nbytes < _SMALL_PIECE_BYTES:
-            pieces[-1] = self._joined([pieces[-1], piece], 0)
+        if pieces and _bytes(pieces[-1]) < _SMALL_PIECE_BYTES:
+            pieces[-1] = self._joined([pieces[-1], piece])
         else:
             pieces.append(piece)
             self._pieces += 1
 
-    def _take(self, name: Name, ending: int) -> Steps:
+    def _end(self, name: Name, ending: int) -> _Episode:
         episode = self.open.pop(name)
-        self.steps -= episode.length
-        self._pieces -= len(episode.pieces)
-        self._waiting_bytes -= episode.bytes
-        return self._joined(episode.pieces, ending)
+        self._waiting_bytes = self._waiting_bytes - episode.bytes if self.open else 0
+        assert episode.pieces[-1].runs is not None
+        episode.pieces[-1].runs["ending"] = ending
+        return episode
 
-    def _joined(self, pieces: list[Steps], ending: int) -> Steps:
+    def _taken(self, episodes: list[_Episode]) -> Iterator[Steps]:
+        """Their pieces, joined until they fill a batch: none has two runs of one episode."""
+        for episode in episodes:
+            left = episode.pieces
+            left.reverse()
+            while left:
+                pieces, size = [], 0
+                while left and size < _BATCH_BYTES:
+                    pieces.append(left.pop())
+                    size += _bytes(pieces[-1]) - pieces[-1].obs[0][-1].nbytes
+                self._pieces -= len(pieces)
+                self.steps -= sum(piece.count for piece in pieces)
+                yield self._joined(pieces)
+
+    def _joined(self, pieces: list[Steps]) -> Steps:
         *earlier, last = pieces
+        if not earlier:
+            return last
         # Each piece ends with the observation that the next begins with.
         obs = np.concatenate([*(piece.obs[0][:-1] for piece in earlier), last.obs[0]])
         rest = np.concatenate([piece.rest[0] for piece in pieces])
         self._release([Steps(0, [piece.obs[0][-1:]], [rest[:0]]) for piece in earlier])
-        run = pieces[0].runs
+        run = last.runs
         assert run is not None
-        run["length"], run["ending"] = len(rest), ending
+        run["start"], run["length"] = run["start"] + last.count - len(rest), len(rest)
         return Steps(len(rest), [obs], [rest], run)
 
     def _bytes_by_run(self, steps: Steps) -> list[float]:
@@ -150,6 +177,10 @@ class Unfinished:
                 sizes -= shares[firsts] * repeated
         result: list[float] = sizes.tolist()
         return result
+
+
+def _bytes(piece: Steps) -> int:
+    return piece.obs[0].nbytes + piece.rest[0].nbytes
 
 
 def _each_run(steps: Steps) -> Iterator[Steps]:

@@ -1,6 +1,7 @@
 """Keeps a shard's tables inside their memory, and its batches inside what is left."""
 
 import logging
+from collections.abc import Callable, Iterator
 
 from replay_client.limits import MIB, within
 from replay_server.config import ShardConfig, Table
@@ -26,14 +27,14 @@ class Budget:
         sharing = self._shared if len(self._own) < len(config.tables) else 0
         tables = min(sum(self._own.values()) + sharing, safe)
         self.weights_room = max(config.memory - _PROCESS_BYTES - tables, 2 * SMALL_BATCH_BYTES)
-        self._sharing: dict[TableState, int] = {}  # and the bytes of each
-        self._told: set[str] = set()
         self._memory = config.memory
-        self._states: set[TableState] = set()
+        self._watchers: dict[TableState, Callable[[], None]] = {}
+        self._sharing: dict[TableState, int] = {}  # and the bytes that each takes
+        self._told: set[str] = set()
 
     @property
     def spare(self) -> int:
-        return max(self._memory - _PROCESS_BYTES - sum(state.bytes for state in self._states), 0)
+        return max(self._memory - _PROCESS_BYTES - sum(state.bytes for state in self._watchers), 0)
 
     def check_batch(self, size: int) -> None:
         if size > SMALL_BATCH_BYTES:
@@ -43,26 +44,42 @@ class Budget:
     def max_bytes(self, table: Table) -> int:
         return self._own.get(table.name, self._shared)
 
-    def note(self, state: TableState) -> None:
-        self._states.add(state)
-        if state.spec.name not in self._own:
-            self._sharing[state] = state.bytes
+    def watch(self, state: TableState, evicted: Callable[[], None]) -> None:
+        """`evicted` is called whenever the table has had to evict, for its own sake or not."""
+        self._watchers[state] = evicted
 
-    def enforce(self, state: TableState) -> None:
-        """Call this after a table has grown."""
+    def room_for_open_episodes(self, state: TableState) -> int:
+        """Other tables' steps can be evicted for them, but not other tables' open episodes."""
+        others = self._sharing.keys() - {state} if state.spec.name not in self._own else ()
+        return state.max_bytes - sum(each.table.claimed_bytes for each in others if each.table)
+
+    def enforce(self, state: TableState, allowance: int = 0) -> None:
+        """Call this after a table has grown. `allowance` of its bytes are not counted."""
         if state.table is None:
             return
-        limits = {state: state.max_bytes}
-        self.note(state)
-        if (excess := sum(self._sharing.values()) - self._shared) > 0:
-            largest = max(self._sharing, key=self._sharing.__getitem__)
-            limits[largest] = self._sharing[largest] - excess
-        trimmed = [each for each, limit in limits.items() if each.table and each.table.trim(limit)]
+        trimmed = [state] if state.table.trim(state.max_bytes + allowance) else []
+        if state.spec.name not in self._own:
+            self._sharing[state] = state.table.footprint - allowance
+            trimmed += self._share_out()
         for each in trimmed:
-            self.note(each)
-        short_ring = state.evicted and state.table.ring.slots < state.spec.share(state.shard)
-        for each in [*trimmed, state] if short_ring else trimmed:
             self._tell(each)
+            if each in self._watchers:
+                self._watchers[each]()
+        if state.evicted and state.table.ring.slots < state.spec.share(state.shard):
+            self._tell(state)
+
+    def _share_out(self) -> Iterator[TableState]:
+        """The largest table yields first, and the next largest if that is not enough."""
+        taken = self._sharing
+        if sum(taken.values()) <= self._shared:
+            return
+        for state in sorted(taken, key=taken.__getitem__, reverse=True):
+            excess = sum(taken.values()) - self._shared
+            if excess > 0 and state.table is not None:
+                before = state.table.footprint
+                if state.table.trim(before - excess):
+                    taken[state] -= before - state.table.footprint
+                    yield state
 
     def _tell(self, state: TableState) -> None:
         spec = state.spec

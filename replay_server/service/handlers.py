@@ -1,7 +1,7 @@
 """The service's calls. protos/replay.proto says what each promises."""
 
 import collections
-import logging
+import contextlib
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -15,16 +15,15 @@ from replay_client.cluster.addresses import split_address
 from replay_client.data.spec import table_named
 from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.schemas import read_schema, write_schema, write_spec
+from replay_client.wire.versions import PROTOCOL, refuse_unknown_fields
 from replay_server.config import ShardConfig
 from replay_server.service.hosted import HostedTable
 from replay_server.service.pages import read_page
 from replay_server.service.peers import Peers
-from replay_server.service.routing import MAX_REASON, Context
+from replay_server.service.routing import Context, parsed, reason_for, shortened
 from replay_server.service.stats import Stats
 from replay_server.service.weights import Weights
 from replay_server.storage.disk import DiskError
-
-log = logging.getLogger("replay_server")
 
 _REMEMBERED_REFUSALS = 10_000
 
@@ -47,6 +46,7 @@ class Handlers:
             peers=self._config.peers,
             one_host=len({split_address(peer)[0] for peer in self._config.peers}) == 1,
             tables=[write_spec(table.spec) for table in self._tables.values()],
+            protocol=PROTOCOL,
             alive=await self._peers.probe(request.probe[: len(self._config.peers)]),
         )
 
@@ -63,7 +63,7 @@ class Handlers:
     async def insert(self, context: Context) -> None:
         if (raw := await context.read()) is grpc.aio.EOF:
             return
-        request = pb.InsertRequest.FromString(raw)
+        request = parsed(pb.InsertRequest, raw)
         table, writer = self._open(request), request.open.writer or secrets.randbits(63) + 1
         schema = read_schema(request.open.schema)
         if (own := table.adopt(schema).schema) != schema:
@@ -71,25 +71,30 @@ class Handlers:
                 f"table {table.spec.name!r} holds {own}, but this actor began with {schema}"
             )
         with table.presence.connected(writer):
-            first = await self._insert(table, writer, request, raw)
+            first = await self._insert(table, writer, request, raw, context)
             first.spec.CopyFrom(write_spec(table.spec))
             await context.write(first)
             async for raw in _requests(context):
                 request = pb.InsertRequest.FromString(raw)
-                await context.write(await self._insert(table, writer, request, raw))
+                await context.write(await self._insert(table, writer, request, raw, context))
 
     async def _insert(
-        self, table: HostedTable, writer: int, request: pb.InsertRequest, raw: bytes
+        self,
+        table: HostedTable,
+        writer: int,
+        request: pb.InsertRequest,
+        raw: bytes,
+        context: Context,
     ) -> pb.InsertResponse:
         key = table.spec.name, writer, request.sequence
         refusal = self._refusals.get(key)
-        if refusal is None and (
-            request.HasField("steps") or request.HasField("late") or request.cut
-        ):
+        if refusal is None:
             try:
-                refusal = await table.insert(writer, request, raw)
+                refuse_unknown_fields(request)
+                if request.HasField("steps") or request.HasField("late") or request.cut:
+                    refusal = await table.insert(writer, request, raw)
             except Exception as error:
-                refusal = _refusal(error, request.steps.count)
+                refusal = _refusal(error, context, request.steps.count)
             if refusal is not None and request.sequence:
                 reason = f"as first sent under sequence {request.sequence}: {refusal.reason}"
                 self._refusals[key] = pb.Refusal(
@@ -108,6 +113,7 @@ class Handlers:
                 response.spec.CopyFrom(write_spec(table.spec))
             start, drawn = time.perf_counter(), []
             try:
+                refuse_unknown_fields(request)
                 if request.HasField("updates"):
                     await self._update(table, request.updates)
                     response.warning = table.disk.trouble
@@ -117,7 +123,7 @@ class Handlers:
                 elif request.HasField("updates"):
                     table.latencies["update"].add(time.perf_counter() - start)
             except Exception as error:
-                response = pb.SampleResponse(refusal=_refusal(error))
+                response = pb.SampleResponse(refusal=_refusal(error, context))
             await context.write(b"".join([response.SerializeToString(), *drawn]))
 
     async def update_priorities(
@@ -130,7 +136,7 @@ class Handlers:
 
     async def wait(self, request: pb.WaitRequest, _: Context) -> pb.WaitResponse:
         gate = self._table(request.table).gate
-        await gate.wait_for_change(request.version, request.lacks_data, request.reason[:MAX_REASON])
+        await gate.wait_for_change(request.version, request.lacks_data, shortened(request.reason))
         return pb.WaitResponse()
 
     async def last(self, request: pb.LastRequest, _: Context) -> pb.LastResponse:
@@ -146,7 +152,7 @@ class Handlers:
         return read_page(self._table(request.table).state, request)
 
     async def publish(self, context: Context) -> pb.PublishResponse:
-        pieces = (pb.WeightsPiece.FromString(raw) async for raw in _requests(context))
+        pieces = (parsed(pb.WeightsPiece, raw) async for raw in _requests(context))
         return pb.PublishResponse(warning=await self._weights.receive(pieces))
 
     async def await_weights(
@@ -166,7 +172,8 @@ class Handlers:
     async def _update(self, table: HostedTable, updates: pb.Updates) -> int:
         highest = table.state.priorities.highest
         stale = table.update(updates)
-        await table.disk.confirm()
+        with contextlib.suppress(DiskError):  # they are applied, and `disk.trouble` tells the rest
+            await table.disk.confirm()
         if table.state.priorities.highest > highest:
             await self._peers.insist()
         return stale
@@ -191,12 +198,11 @@ async def _requests(context: Context) -> AsyncIterator[Any]:
         yield raw
 
 
-def _refusal(error: Exception, steps: int = 0) -> pb.Refusal:
-    code, reason = pb.Refusal.INVALID, str(error)
+def _refusal(error: Exception, context: Context, steps: int = 0) -> pb.Refusal:
+    """Ending the stream would only make the client send the same request for ever."""
+    code = pb.Refusal.INTERNAL
     if isinstance(error, DiskError):
         code = pb.Refusal.NO_ROOM
-    elif not isinstance(error, InvalidInputError | DecodeError):
-        # Ending the stream would only make the client send the same request for ever.
-        log.error("a request failed", exc_info=error)
-        code, reason = pb.Refusal.INTERNAL, f"the shard failed: {error!r}"
-    return pb.Refusal(code=code, reason=reason[:MAX_REASON], steps=steps)
+    elif isinstance(error, InvalidInputError | DecodeError):
+        code = pb.Refusal.INVALID
+    return pb.Refusal(code=code, reason=reason_for(error, context), steps=steps)

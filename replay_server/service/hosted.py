@@ -14,6 +14,7 @@ from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.draws import read_view
 from replay_client.wire.inserts import read_insertion, read_updates
 from replay_client.wire.schemas import write_schema
+from replay_client.wire.versions import PROTOCOL
 from replay_server.core.episodes import Name
 from replay_server.core.indexes import Window
 from replay_server.core.state import TableState
@@ -24,7 +25,7 @@ from replay_server.service.framing import Parts, write_drawn
 from replay_server.service.gate import Gate
 from replay_server.service.meters import Histogram, round_numbers
 from replay_server.service.presence import Presence
-from replay_server.storage.disk import Disk
+from replay_server.storage.disk import Disk, DiskError
 
 _LATENCY_BOUNDS = round_numbers(-4, 1)  # seconds
 _MAX_HEARD_COUNT = 1 << 60  # leaves room to count on, in messages and in files
@@ -44,7 +45,7 @@ class HostedTable:
         self._budget, self._stir_peers = budget, stir_peers
         self._schema_bytes = b""
         self.presence = Presence(state, self._dismiss)
-        budget.note(state)
+        budget.watch(state, disk.record_counters)
 
     def adopt(self, schema: Schema) -> TableShard:
         """The table, which keeps the schema that it has, if any."""
@@ -62,7 +63,7 @@ class HostedTable:
         return True
 
     async def insert(self, writer: int, request: pb.InsertRequest, raw: bytes) -> pb.Refusal | None:
-        """Raises if nothing was stored. Returns a refusal if only some episodes were not."""
+        """Raises if nothing was stored. Returns a refusal if steps were dropped, or not synced."""
         state, table = self.state, self.state.table
         assert table is not None
         refusal, start = None, time.perf_counter()
@@ -76,7 +77,12 @@ class HostedTable:
             # The writer may have sent it again meanwhile, on a new stream.
             if not state.has_seen(writer, request.sequence):
                 refusal = self._apply(table, insertion, raw)
-        await self.disk.confirm()
+        try:
+            await self.disk.confirm()
+        except DiskError as error:
+            refusal = refusal or pb.Refusal(code=pb.Refusal.NO_ROOM)
+            refusal.reason += ". The others" if refusal.steps else f"{request.steps.count:,} steps"
+            refusal.reason += f" are in the table, but may not survive a power cut: {error}"
         self.latencies["insert"].add(time.perf_counter() - start)
         return refusal
 
@@ -86,7 +92,9 @@ class HostedTable:
             state.check_open_episodes(insertion.packed.steps)
             steps = table.store.take_in(insertion.packed)
             if table.unfinished:
-                refused = table.unfinished.too_large(steps, state.max_bytes)
+                refused = table.unfinished.too_large(
+                    steps, self._budget.room_for_open_episodes(state)
+                )
         try:
             self.disk.record_insert(insertion.writer, refused, now, raw)
         except BaseException:
@@ -104,15 +112,16 @@ class HostedTable:
         )
         if others := len(table.open_episodes):
             room += f", and its {others:,} other open episodes have to share those bytes"
+        if taken := state.max_bytes - self._budget.room_for_open_episodes(state):
+            room += f", of which other tables' open episodes take {taken:,}"
         reason = self.spec.too_long(max(refused.values()), room)
         return pb.Refusal(code=pb.Refusal.INVALID, reason=reason, steps=sum(refused.values()))
 
     def _grew(self, highest: float, inserted: int) -> None:
         """The arguments are from before the change."""
-        # Growth of open episodes evicts nothing, in case they turn out too large.
         if self.state.inserted > inserted:
             self.ages.arrived(inserted, self.state.newest[0])
-            self._budget.enforce(self.state)
+        self._budget.enforce(self.state)
         self.disk.record_counters()
         self.gate.grew()
         filling = inserted < self.spec.min_size  # peers must know, in case this shard is lost
@@ -171,7 +180,7 @@ class HostedTable:
         status.mass, status.size, status.full = mass, state.size, state.evicted > 0
         status.version = self.gate.version
         status.inserted.extend(state.ledger.inserted)
-        status.sampled.extend(state.ledger.sampled)
+        status.sampled.extend(state.ledger.credited)
         return parts
 
     def _check_size(self, schema: Schema, view: View | None, packed: bool, count: int) -> None:
@@ -210,25 +219,36 @@ class HostedTable:
             episodes=state.table.episodes if state.table else 0,
             waiting=self.gate.waiting(),
             lead=state.lead if self.spec.samples_per_insert else 0,
+            protocol=PROTOCOL,
         )
 
     def tell(self, news: pb.News.Table) -> None:
+        ledger = self.state.ledger
         news.highest_priority = self.state.priorities.highest
-        news.inserted.extend(self.state.ledger.inserted)
-        news.sampled.extend(self.state.ledger.sampled)
+        news.inserted.extend(ledger.inserted)
+        news.sampled.extend(ledger.sampled)
+        news.ratio.samples_per_insert, news.ratio.min_size = ledger.ratio
+        news.ratio.inserted.extend(ledger.origin.inserted)
+        news.ratio.sampled.extend(ledger.origin.sampled)
 
     def hear(self, news: pb.News.Table) -> None:
         priorities, ledger = self.state.priorities, self.state.ledger
-        if not len(news.inserted) == len(news.sampled) == self.spec.shards:
-            raise InvalidInputError(f"news must have counts for {self.spec.shards} shards")
-        limits.within("a count of steps", max(*news.inserted, *news.sampled), _MAX_HEARD_COUNT)
+        for counts in (news, news.ratio) if news.HasField("ratio") else (news,):
+            if not len(counts.inserted) == len(counts.sampled) == self.spec.shards:
+                raise InvalidInputError(f"news must have counts for {self.spec.shards} shards")
+            most = max(*counts.inserted, *counts.sampled)
+            limits.within("a count of steps", most, _MAX_HEARD_COUNT)
         if priorities.highest < news.highest_priority <= self.spec.max_priority:
             priorities.highest = news.highest_priority
-        inserted = sum(ledger.inserted)
+        inserted, lead = sum(ledger.inserted), ledger.lead
         ledger.merge(news.inserted, news.sampled)
+        if news.HasField("ratio"):  # which a shard of protocol 1 doesn't tell
+            ledger.origin.merge(news.ratio.inserted, news.ratio.sampled)
+            if (news.ratio.samples_per_insert, news.ratio.min_size) != ledger.ratio:
+                ledger.restart_ratio()
         self.disk.record_ledger()
         self.gate.drew()
-        if sum(ledger.inserted) > inserted:
+        if sum(ledger.inserted) > inserted or ledger.lead > lead:
             self.gate.grew()
 
     def _schema(self, table: TableShard) -> bytes:

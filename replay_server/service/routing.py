@@ -1,9 +1,10 @@
 """Connects the service's calls to the methods that answer them, and their errors to statuses."""
 
 import functools
+import logging
 import re
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -11,11 +12,22 @@ from google.protobuf.message import DecodeError, Message
 from replay_client import InvalidInputError, ReplayError
 from replay_client.cluster.shard import SERVICE
 from replay_client.wire import replay_pb2 as pb
+from replay_client.wire.versions import (
+    PROTOCOL,
+    PROTOCOL_KEY,
+    UnknownFieldError,
+    refuse_unknown_fields,
+)
 from replay_server.service.admission import Admission, CrowdedError
 from replay_server.service.screening import screened
 
 Context = grpc.aio.ServicerContext[Any, Any]
-MAX_REASON = 2000  # characters; gRPC turns a long one into another error altogether
+M = TypeVar("M", bound=Message)
+
+log = logging.getLogger("replay_server")
+
+# Bytes of UTF-8. gRPC may spell each as three, and past 8 KiB gives another error altogether.
+_MAX_REASON = 2400
 
 
 def route(handlers: object, admission: Admission) -> grpc.GenericRpcHandler:
@@ -55,12 +67,41 @@ def _guarded(
                 if request_type is None:
                     return await handler(context)
                 raw = screened(request_type.DESCRIPTOR, request)
-                return await handler(request_type.FromString(raw), context)
+                return await handler(parsed(request_type, raw), context)
         except CrowdedError as error:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
         except (InvalidInputError, DecodeError) as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error)[:MAX_REASON])
-        except ReplayError as error:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error)[:MAX_REASON])
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, reason_for(error, context))
+        except grpc.aio.BaseError:  # the call is over already
+            raise
+        except Exception as error:  # left to gRPC, it would look like a broken connection
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason_for(error, context))
 
     return guarded
+
+
+def parsed(kind: type[M], raw: bytes) -> M:
+    message = kind.FromString(raw)
+    if kind is not pb.News:  # shards are upgraded one at a time, and must keep in touch meanwhile
+        refuse_unknown_fields(message)
+    return message
+
+
+def reason_for(error: Exception, context: Context) -> str:
+    """What to tell the client. An error that was not foreseen is logged too."""
+    reason = str(error)
+    if isinstance(error, UnknownFieldError):
+        stated = dict(context.invocation_metadata() or ()).get(PROTOCOL_KEY)
+        theirs = f"version {stated[:20]!s}" if stated else "a version that it doesn't state"
+        reason = (
+            f"this shard speaks version {PROTOCOL} of the protocol, in which {error}. The client "
+            f"speaks {theirs}: upgrade the server"
+        )
+    elif not isinstance(error, ReplayError | DecodeError):
+        log.error("a request failed", exc_info=error)
+        reason = f"the shard failed: {error!r}"
+    return shortened(reason)
+
+
+def shortened(reason: str) -> str:
+    return reason.encode(errors="backslashreplace")[:_MAX_REASON].decode(errors="ignore")

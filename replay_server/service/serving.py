@@ -59,7 +59,7 @@ async def serving(config: ShardConfig) -> AsyncIterator[None]:
         for table in config.tables
     ]
     async with contextlib.AsyncExitStack() as stack:
-        disks = await stack.enter_async_context(open_directory(config, states))
+        disks = await stack.enter_async_context(open_directory(config, states, budget.enforce))
         peers = Peers(config)
         tables = {
             state.spec.name: HostedTable(state, disk, budget, peers.stir)

@@ -92,7 +92,6 @@ async def _checked_pieces(
     while piece is not None:
         if count and piece.HasField("header"):
             raise InvalidInputError("only the first piece of weights may have a header")
-        piece.DiscardUnknownFields()
         length = len(piece.data)
         count, received = count + 1, received + length
         limits.within("bytes in one piece of weights", length, _MAX_PIECE_BYTES)

@@ -16,11 +16,12 @@ from replay_server.core.state import TableState
 from replay_server.storage.disk import Disk
 from replay_server.storage.durable import DurableDisk
 from replay_server.storage.layout import sync_path
+from replay_server.storage.records import FORMAT, LaterFormatError
+from replay_server.storage.replay import Fit
 from replay_server.storage.restore import Restore
 
 log = logging.getLogger("replay_server")
 
-FORMAT = 1
 _LABEL = "shard.json"
 
 
@@ -38,7 +39,7 @@ def prepare_for_local_shards(root: Path, shards: int, salvage: bool) -> None:
 
 @contextlib.asynccontextmanager
 async def open_directory(
-    config: ShardConfig, states: list[TableState]
+    config: ShardConfig, states: list[TableState], fit: Fit
 ) -> AsyncIterator[list[Disk]]:
     """Restores the tables, numbers this start's keys, and gives each table its storage."""
     async with contextlib.AsyncExitStack() as stack:
@@ -49,7 +50,7 @@ async def open_directory(
         else:
             with _explained(config.data_dir):
                 folder = stack.enter_context(_claimed(config, config.data_dir))
-                disks = await _restore(folder, config, states, stack)
+                disks = await _restore(folder, config, states, fit, stack)
         yield disks
 
 
@@ -71,22 +72,29 @@ def _missing(folder: Path, salvage: bool) -> None:
 
 
 async def _restore(
-    folder: Path, config: ShardConfig, states: list[TableState], stack: contextlib.AsyncExitStack
+    folder: Path,
+    config: ShardConfig,
+    states: list[TableState],
+    fit: Fit,
+    stack: contextlib.AsyncExitStack,
 ) -> list[Disk]:
     paths = [folder / _folder_name(state.spec.name) for state in states]
     for other in sorted(set(folder.glob("table-*")) - set(paths)):
         log.warning("%s holds a table that is not being served; it is left as it is", other)
-    known = set(json.loads((folder / _LABEL).read_bytes()).get("tables", ()))
+    label = json.loads((folder / _LABEL).read_bytes())
+    known = set(label.get("tables", ()))
     for path in paths:
         if path.name in known and not (path.is_dir() and any(path.iterdir())):
             _missing(path, config.salvage)
     # Everything is read before anything is written, so that a refusal changes nothing.
     restores = [
-        Restore(path, state, config.salvage) for path, state in zip(paths, states, strict=True)
+        Restore(path, state, config.salvage, fit) for path, state in zip(paths, states, strict=True)
     ]
     for restore in restores:
         if restore.directory.exists():
             restore.run()
+    if label["format"] < FORMAT:  # before any file gets what an earlier release can't read
+        _write_label(folder, config, sorted(known))
     disks: list[Disk] = []
     for restore in restores:
         restore.directory.mkdir(exist_ok=True)
@@ -159,11 +167,8 @@ def _check_label(path: Path, shards: int) -> None:
             f"{path} is damaged. If the number of shards has not changed, delete it and start "
             f"again: it holds no data"
         ) from None
-    if version != FORMAT:
-        raise ReplayError(
-            f"{path} is in format {version}, and this version of replay-server reads format "
-            f"{FORMAT}: upgrade it"
-        )
+    if version not in range(1, FORMAT + 1):
+        raise LaterFormatError(path, f"is in format {version}")
     if stored != shards:
         raise InvalidInputError(
             f"{path.parent.parent} was stored with {stored} shards, and can't be opened with "

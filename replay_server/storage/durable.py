@@ -39,7 +39,7 @@ class DurableDisk(Disk):
         self._blocks = restore.snapshot.blocks if restore.snapshot else {}
         self._owed: list[Entry] = []  # must reach the journal before anything else does
         self._counters: tuple[Any, ...] = ()
-        self._ledger, self._ledger_due = bytes(16 * restore.state.spec.shards), 0.0
+        self._ledger, self._ledger_due = layout.ledger_parts(restore.state), 0.0
         self._journal_bytes = self._weight = restore.journal_bytes
         # If the current journal is the only one: the table's `inserted` when it began.
         self._journal_start: int | None = None
@@ -61,7 +61,7 @@ class DurableDisk(Disk):
         else:
             self._delete_unused(restore.snapshot.generation)
         starts = np.array(self._state.keys.starts, "<i8")
-        self._owed = [(Kind.EARLIER_SYNCED, []), (Kind.KEYS, [starts])]
+        self._owed = [(Kind.EARLIER_SYNCED, []), (Kind.KEYS, [starts]), (Kind.LEDGER, self._ledger)]
         self.record_counters()
         self._tasks.append(asyncio.create_task(self._take_snapshots()))
         if self._fsync == "second":
@@ -113,12 +113,9 @@ class DurableDisk(Disk):
             await self._sync()
 
     def _append_ledger(self) -> None:
-        counts = np.array([self._state.ledger.inserted, self._state.ledger.sampled], "<u8")
-        counts[:, self._state.shard] = 0  # this shard's own follow from its other records
-        if (part := counts.tobytes()) != self._ledger and self._try_to_append(
-            (Kind.LEDGER, [part])
-        ):
-            self._ledger, self._ledger_due = part, time.monotonic() + _LEDGER_EVERY
+        parts = layout.ledger_parts(self._state)
+        if parts != self._ledger and self._try_to_append((Kind.LEDGER, parts)):
+            self._ledger, self._ledger_due = parts, time.monotonic() + _LEDGER_EVERY
 
     def _append_counters(self) -> None:
         if (counters := layout.counters_of(self._state)) != self._counters:
@@ -211,6 +208,8 @@ class DurableDisk(Disk):
         state = self._state
         # An episodic table's journal holds steps as they came, not as they entered the ring.
         if self._journal_start is None or state.spec.kind == "episodic" or not state.size:
+            return False
+        if self.trouble:  # a sync that failed may have lost some of it
             return False
         rows_bytes = (state.inserted - self._journal_start) * state.bytes / state.size
         return self._weight <= min(1.25 * rows_bytes, 0.75 * state.bytes + _SLACK)

@@ -6,7 +6,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from replay_server.storage.layout import JOURNAL_PLACE, NUMBER, SYNCED, journal_name, sync_path
+from replay_server.storage.layout import (
+    JOURNAL_PLACE,
+    NUMBER,
+    SYNCED,
+    journal_name,
+    sync_file,
+    sync_path,
+)
 from replay_server.storage.records import Kind, encode
 
 Entry = tuple[Kind, list[Any]]
@@ -54,7 +61,7 @@ class Journal:
             written, retired = self._written, list(self._retired)
             place = JOURNAL_PLACE.pack(self.generation, self._length)
             for file in [*retired, self._file]:
-                await asyncio.to_thread(os.fsync, file)
+                await asyncio.to_thread(sync_file, file)
             if retired:
                 await asyncio.to_thread(sync_path, self._directory)
             for file in retired:

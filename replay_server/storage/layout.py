@@ -1,12 +1,14 @@
 """What a table's files are called, and what the parts of their records hold."""
 
+import contextlib
+import fcntl
 import os
 import struct
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from replay_client.data.chunks import Chunks
 from replay_client.data.steps import RUN, PackedSteps, Steps
@@ -21,12 +23,15 @@ INSERT = struct.Struct("<QQd")  # the position before it, its writer, its time
 COUNTERS = struct.Struct("<QQQQd")  # evicted, sampled, stale updates, dropped, highest priority
 
 
+RATIO = struct.Struct("<dQ")  # samples_per_insert, min_size
 MAX_COUNT = 1 << 61  # no sound file has more, and sums of a few still fit in int64
 Count = Annotated[int, Field(ge=0, le=MAX_COUNT)]
 
 
 class Snapshot(BaseModel):
     """The first record of a snapshot: the table as it was when journal `generation` began."""
+
+    model_config = ConfigDict(extra="forbid")
 
     name: str
     settings: dict[str, str | float]
@@ -37,6 +42,8 @@ class Snapshot(BaseModel):
     ledger: tuple[list[Count], list[Count]]
     newest: tuple[float, int, int]
     blocks: dict[str, int]  # each file, oldest first, and the position after its last row
+    # Blocks are written once, so they don't show that an episode was truncated and then went on.
+    breaks: list[tuple[int, int, Count]] = []  # a writer, its episode, and a first step
 
 
 def fixed_settings(state: TableState) -> dict[str, str | float]:
@@ -56,6 +63,14 @@ def counters_of(state: TableState) -> tuple[int, int, int, int, float]:
     )
 
 
+def ledger_parts(state: TableState) -> list[bytes]:
+    ledger = state.ledger
+    counts = np.array([ledger.inserted, ledger.sampled], "<u8")
+    counts[:, state.shard] = 0  # this shard's own follow from its other records
+    origin = np.array([ledger.origin.inserted, ledger.origin.sampled], "<u8")
+    return [counts.tobytes(), origin.tobytes(), RATIO.pack(*ledger.ratio)]
+
+
 def journal_name(generation: int) -> str:
     return f"journal-{generation:010d}"
 
@@ -73,11 +88,19 @@ def blocks_in(directory: Path) -> list[Path]:
     return sorted(directory.glob("rows-*"))
 
 
+def sync_file(descriptor: int) -> None:
+    if full := getattr(fcntl, "F_FULLFSYNC", None):  # on macOS, fsync stops at the drive's cache
+        with contextlib.suppress(OSError):  # not every file system has it
+            fcntl.fcntl(descriptor, full)
+            return
+    os.fsync(descriptor)
+
+
 def sync_path(path: Path) -> None:
     """Of a file, or of a directory's list of names."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync_file(descriptor)
     finally:
         os.close(descriptor)
 

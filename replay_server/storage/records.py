@@ -11,6 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from replay_client import ReplayError
+
+FORMAT = 2  # rises with each addition to the files. Every earlier format is read too.
+
 _MAGIC = b"RPLY"
 _FIELDS = struct.Struct("<4sIQQ")  # magic, kind, the payload's length and checksum
 _HEADER = struct.Struct("<24sQ")  # those, and their own checksum
@@ -43,6 +47,19 @@ class Kind(enum.IntEnum):
     SYNCED = 50
 
 
+_KINDS = frozenset(Kind)
+
+
+class LaterFormatError(ReplayError):
+    """A sound file that only a later release can read. That is no damage, so it stops a salvage."""
+
+    def __init__(self, path: Path, what: str) -> None:
+        super().__init__(
+            f"{path} {what}, and this version of replay-server reads format 1 to format {FORMAT}. "
+            f"Nothing was changed: upgrade it"
+        )
+
+
 class Record(NamedTuple):
     kind: int
     parts: list[memoryview]
@@ -69,8 +86,8 @@ def encode(kind: Kind, parts: Sequence[Any]) -> list[Any]:
     return [_HEADER.pack(fields, xxhash.xxh3_64_intdigest(fields)), *buffers]
 
 
-def read_records(path: Path) -> Iterator[Record | Damage]:
-    """Goes on after damage, from the next sound header."""
+def read_records(path: Path, only: Kind | None = None) -> Iterator[Record | Damage]:
+    """Goes on after damage, from the next sound header. With `only`, other kinds are not read."""
     with path.open("rb") as file:
         size, offset = os.fstat(file.fileno()).st_size, 0
         while offset < size:
@@ -80,8 +97,15 @@ def read_records(path: Path) -> Iterator[Record | Damage]:
             if header is not None:
                 kind, length, checksum = header
                 search_from = end = offset + _HEADER.size + length
+                if only not in (None, kind) and end <= size:
+                    offset = end
+                    continue
                 payload = file.read(length) if end <= size else b""
                 sound = end <= size and xxhash.xxh3_64_intdigest(payload) == checksum
+                if sound and kind not in _KINDS:
+                    raise LaterFormatError(
+                        path, f"has a record of kind {kind}, from a later format"
+                    )
                 if sound and (parts := _split(payload)) is not None:
                     yield Record(kind, parts, end)
                     offset = end

@@ -1,11 +1,16 @@
 """Applies stored records to a table, through the same code that applied the requests."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from replay_client.data.arrays import Array
+from replay_client.data.steps import Steps
+from replay_client.limits import MIB
 from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.inserts import read_insertion
-from replay_client.wire.schemas import parse_schema
+from replay_client.wire.schemas import read_schema
+from replay_client.wire.versions import refuse_unknown_fields
 from replay_server.core.episodes import EpisodeStore
 from replay_server.core.state import TableState
 from replay_server.core.table import TableShard
@@ -13,13 +18,22 @@ from replay_server.storage import layout
 from replay_server.storage.records import Kind, Record
 
 Parts = list[memoryview]
+# Evicts until a table is within its limits, plus some bytes.
+Fit = Callable[[TableState, int], None]
+
+# The files say what was evicted, so the limits act only if they were lowered. Half way through
+# the files, a table can be a little larger than it ever was.
+_ALLOWANCE = 16 * MIB
 
 
 class Replay:
     """The table's capacity and max_bytes need not be those that the records were written under."""
 
-    def __init__(self, state: TableState) -> None:
-        self._state = state
+    def __init__(self, state: TableState, fit: Fit) -> None:
+        self._state, self._fit = state, fit
+        self.evicted = 0  # by the end of the files. Such steps go at once, to keep memory down.
+        self.breaks: set[tuple[int, int, int]] = set()  # the snapshot's, while its blocks are read
+        self._ratio: tuple[float, int] | None = None
         self.salvaging = False
         self.overlapping = False  # without a snapshot, files may repeat each other's steps
         # Stored positions that were lost. The ring has no gaps, so later ones move down.
@@ -65,12 +79,25 @@ class Replay:
         state = self._state
         own = state.ledger.inserted
         own[state.shard] = max(own[state.shard], state.inserted)
-        # A chunk that two records shared is now held twice, which is no reason to evict.
-        if state.table is not None and state.bytes > 1.05 * state.max_bytes:
-            state.table.trim(state.max_bytes)
+        self._make_room(0)
+        # Format 1 does not say what the ratio was. Counts that keep to this one were made under it.
+        kept_to = abs(state.lead) <= 2 * state.spec.tolerance
+        if not (kept_to if self._ratio is None else self._ratio == state.ledger.ratio):
+            state.ledger.restart_ratio()
         if self.salvaging:  # steps may have moved, so all get new keys
             state.keys.starts = []
             state.priorities.awaited.clear()
+
+    def _make_room(self, allowance: int) -> None:
+        """Open episodes evict nothing here: in format 1 they were not held within the limits."""
+        if (table := self._state.table) is not None:
+            table.evict_to(int(self._moved(np.array(self.evicted))))
+            self._fit(self._state, allowance + table.claimed_bytes)
+
+    def _cut_at_breaks(self, steps: Steps | None) -> None:
+        store = self._table.store
+        if self.breaks and isinstance(store, EpisodeStore) and steps and steps.runs is not None:
+            store.cut_at(self.breaks, steps.runs)
 
     def _moved(self, stored: Array) -> Array:
         """Where these stored positions are now. Those in a hole are where it was."""
@@ -97,7 +124,8 @@ class Replay:
 
     def _schema(self, parts: Parts) -> None:
         if self._state.table is None:
-            self._state.table = self._state.prepare(parse_schema(bytes(parts[0])))
+            refuse_unknown_fields(schema := pb.Schema.FromString(bytes(parts[0])))
+            self._state.table = self._state.prepare(read_schema(schema))
 
     def _keys(self, parts: Parts) -> None:
         numbers = _counts(*np.frombuffer(parts[0], "<i8").tolist())
@@ -116,9 +144,13 @@ class Replay:
                 state.table.unfinished.dropped = dropped
 
     def _ledger(self, parts: Parts) -> None:
-        counts = np.frombuffer(parts[0], "<u8").reshape(2, self._state.spec.shards)
-        _counts(*counts.ravel().tolist())
-        self._state.ledger.merge(*counts.tolist())
+        ledger = self._state.ledger
+        for counts, part in zip((ledger, ledger.origin), parts, strict=False):
+            numbers = np.frombuffer(part, "<u8").reshape(2, self._state.spec.shards)
+            _counts(*numbers.ravel().tolist())
+            counts.merge(*numbers.tolist())
+        if len(parts) > 1:
+            self._ratio = layout.RATIO.unpack(parts[2])
 
     def _insert(self, parts: Parts) -> None:
         state, table = self._state, self._table
@@ -127,9 +159,9 @@ class Replay:
             request = pb.InsertRequest.FromString(bytes(parts[2]))
             insertion = read_insertion(request, table.schema, state.spec, writer, stored=True)
             steps = table.store.take_in(insertion.packed) if insertion.packed else None
+            self._cut_at_breaks(steps)
             state.insert(insertion, steps, set(layout.pairs_from_part(parts[1])), time)
-            # Past twice the limit only if it was lowered. Otherwise the journal says what went.
-            table.trim(2 * state.max_bytes)
+            self._make_room(_ALLOWANCE + state.max_bytes // 10)
 
     def _dismiss(self, parts: Parts) -> None:
         position, writer, time = layout.INSERT.unpack(parts[0])
@@ -145,8 +177,11 @@ class Replay:
         table = self._table
         position, packed = layout.rows_from_parts(parts, table.store)
         if self._go_to(position):
-            table.append(table.store.take_in(packed))
-            table.trim(2 * self._state.max_bytes)
+            steps = table.store.take_in(packed)
+            self._cut_at_breaks(steps)
+            table.store.rejoin_chunks(steps)
+            table.append(steps)
+            self._make_room(_ALLOWANCE + self._state.max_bytes // 10)
 
     def _writers(self, parts: Parts) -> None:
         table = self._table

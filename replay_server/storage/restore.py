@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
+from pydantic import ValidationError
 
 from replay_client import InvalidInputError, ReplayError
+from replay_client.wire.versions import UnknownFieldError
 from replay_server.core.state import TableState
 from replay_server.storage import layout
-from replay_server.storage.records import Damage, Kind, Record, read_records
-from replay_server.storage.replay import Replay
+from replay_server.storage.records import Damage, Kind, LaterFormatError, Record, read_records
+from replay_server.storage.replay import Fit, Replay
 
 log = logging.getLogger("replay_server")
 
@@ -23,10 +25,10 @@ _NONSENSE = (ValueError, LookupError, ArithmeticError, StopIteration, struct.err
 
 
 class Restore:
-    def __init__(self, directory: Path, state: TableState, salvage: bool) -> None:
+    def __init__(self, directory: Path, state: TableState, salvage: bool, fit: Fit) -> None:
         """Checks that the table's settings fit its files."""
         self.directory, self.state, self._salvage = directory, state, salvage
-        self._replay = Replay(state)
+        self._replay = Replay(state, fit)
         self._journals = layout.journals_in(directory)
         self.damaged: list[Path] = []
         self.unsound: list[Path] = []  # journals that followed a part that a power cut took
@@ -48,7 +50,11 @@ class Restore:
             if not isinstance(first, Record) or first.kind != Kind.STATE:
                 raise ValueError
             snapshot = layout.Snapshot.model_validate_json(bytes(first.parts[0]))
-        except _NONSENSE:
+        except _NONSENSE as error:
+            faults = error.errors() if isinstance(error, ValidationError) else []
+            if faults and all(fault["type"] == "extra_forbidden" for fault in faults):
+                what = f"has the entry {faults[0]['loc'][0]!r}, from a later format"
+                raise LaterFormatError(path, what) from None
             self._damage(path, "is damaged at its start")
             return None
         for name, now in layout.fixed_settings(self.state).items():
@@ -67,6 +73,8 @@ class Restore:
             blocks, first = layout.blocks_in(self.directory), min(self._journals, default=0)
         else:
             blocks, first = [self.directory / name for name in snapshot.blocks], snapshot.generation
+            self._replay.breaks = set(snapshot.breaks)
+            self._replay.evicted = max(snapshot.counters[0], self._last_evicted(first))
         self._total = sum(file.stat().st_size for file in self.directory.iterdir())
         for block in blocks:
             for record in self._whole_file(block):
@@ -79,12 +87,23 @@ class Restore:
                     self._replay.snapshot(snapshot)
                     due = False
                 self._apply(path, record)
+        self._replay.breaks = set()
         if snapshot is not None or self._journals:
             self._read_journals(first)
         self._replay.finish()
         if self.state.inserted:
             name, size, took = self.state.spec.name, self.state.size, time.monotonic() - start
             log.info("table %r: restored %s steps in %.1f s", name, f"{size:,}", took)
+
+    def _last_evicted(self, generation: int) -> int:
+        """Looks ahead, as far as the journal is sound."""
+        evicted = 0
+        with contextlib.suppress(*_NONSENSE):
+            for record in read_records(self._journals[generation], only=Kind.COUNTERS):
+                if isinstance(record, Damage):
+                    break
+                evicted = layout.COUNTERS.unpack(record.parts[0])[0]
+        return min(evicted, layout.MAX_COUNT)
 
     def _whole_file(self, path: Path) -> Iterator[Record]:
         if not path.is_file():
@@ -150,6 +169,8 @@ class Restore:
     def _apply(self, path: Path, record: Record) -> None:
         try:
             self._replay.apply(record)
+        except UnknownFieldError as error:
+            raise LaterFormatError(path, f"has a schema from a later format ({error})") from None
         except _NONSENSE as error:
             if record.kind == Kind.SCHEMA and isinstance(error, InvalidInputError):
                 raise  # the file is sound, but max_bytes is now too small for it

@@ -173,13 +173,12 @@ class TableAgainstTwin(RuleBasedStateMachine):
     @precondition(lambda self: self.twin.held)
     @rule(share=st.sampled_from([0.9, 0.6, 0.01, 1]))
     def trim(self, share):
-        limit, newest = int(self.table.bytes * share), self.twin.rows[-1]
-        spared = newest.episode.length if self.kind == "episodic" else 1
-        # The largest open episode evicts nothing, since it may yet be refused.
-        allowed = limit + (self.table.unfinished.largest_bytes if self.kind == "episodic" else 0)
-        must_evict = self.table.bytes > allowed and len(self.twin.held) > spared
+        limit, spared = int(self.table.footprint * share), 1
+        if self.kind == "episodic":  # whose open episodes come before its newest finished one
+            spared = 0 if self.twin.open else self.twin.rows[-1].episode.length
+        must_evict = self.table.footprint > limit and len(self.twin.held) > spared
         assert self.table.trim(limit) == must_evict
-        assert self.table.bytes <= allowed or self.state.size == spared
+        assert self.table.footprint <= limit or self.state.size == spared
         assert self.state.size >= spared
         self.twin.evict_to(self.state.evicted)
 
@@ -214,11 +213,13 @@ class TableAgainstTwin(RuleBasedStateMachine):
         new.skip_to(ring.tail)
         for start in range(ring.tail, ring.head, piece):
             steps = old.store.read(start, min(start + piece, ring.head))
-            new.append(new.store.take_in(old.store.hand_out(steps)))
+            steps = new.store.take_in(old.store.hand_out(steps))
+            new.store.rejoin_chunks(steps)
+            new.append(steps)
         if old.masses is not None:
             new.masses[:] = old.masses
         if old.unfinished:
-            if steps := old.unfinished.waiting():
+            for steps in old.unfinished.waiting():
                 new.insert(new.store.take_in(old.store.hand_out(steps)))
             new.unfinished.dropped = old.unfinished.dropped
         self.check_draw(Transitions(frame_stack=2))
@@ -271,12 +272,11 @@ class TableAgainstTwin(RuleBasedStateMachine):
     @invariant()
     def the_pool_holds_just_what_is_referenced(self):
         table, store, ring = self.table, self.table.store, self.table.ring
-        waiting = table.unfinished and table.unfinished.waiting()
+        waiting = list(table.unfinished.waiting()) if table.unfinished else []
         owners = [np.zeros(1, int)]
         for number in store.chunked:
             owners.append(ring.read(store.columns[number], ring.tail, ring.head))
-            if waiting:
-                owners.append((waiting.obs + waiting.rest)[number])
+            owners += [(steps.obs + steps.rest)[number] for steps in waiting]
             if number < table.schema.obs_fields:
                 owners.append(store.entries[f"obs{number}"])
         references = np.concatenate(owners)

@@ -43,7 +43,7 @@ async def hosted(table, data_dir=None, salvage=False):
     config = shard_config(table, data_dir, salvage)
     budget = Budget(config)
     state = TableState(spec_of(table, 1), 0, budget.max_bytes(table), np.random.default_rng(0))
-    async with open_directory(config, [state]) as [disk]:
+    async with open_directory(config, [state], budget.enforce) as [disk]:
         served = HostedTable(state, disk, budget, lambda: None)
         for timer in served.presence._timers.values():  # tests say when a writer is gone
             timer.cancel()
@@ -60,6 +60,7 @@ def contents(state):
         "masses": table.masses is None or ring.read(table.masses, ring.tail, ring.head).tolist(),
         "counters": (state.evicted, state.sampled, state.stale_updates, state.dropped),
         "ledger": (state.ledger.inserted[:], state.ledger.sampled[:]),
+        "bytes": state.bytes,
         "highest": state.priorities.highest,
         "newest": state.newest,
         "episodes": (table.episodes, sorted(table.open_episodes)),
@@ -133,9 +134,10 @@ class Traffic:
             )
             inserts.write_updates(updates, state.keys.of(positions), rng.exponential(3, 9))
             table.update(updates)
-        elif choice < 0.97:
+        elif choice < 0.92:
             await table.draw(pb.Draw(count=3), pb.SampleResponse())
         else:
-            self._playing = {key: value for key, value in self._playing.items() if key[0] != 2}
+            if rng.random() < 0.5:  # or it comes back, and goes on with its truncated episodes
+                self._playing = {key: at for key, at in self._playing.items() if key[0] != 2}
             if 2 in (lingering := state.lingering()):
                 table._dismiss(2, lingering[2])

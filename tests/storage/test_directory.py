@@ -156,6 +156,7 @@ def test_clients_take_up_the_settings_of_a_restarted_server(tmp_path):
             actor.flush()
             learner.sample("t", 1)
         with Server([Table("t", capacity=40, samples_per_insert=100, tolerance=5)], **where):
+            actor.insert_batch("t", np.arange(3))
             for _ in range(30):
                 learner.sample("t", 10, timeout=PATIENCE)
             with raises_naming(ReplayTimeoutError, "samples_per_insert=100"):

@@ -10,12 +10,13 @@ from replay_client import Learner, ReplayError, Transitions
 from replay_server import Server
 from tests.storage import format_1
 
-STORED = Path(__file__).parent / "format-1"
+STORED = Path(__file__).parent
 
 
-def test_format_1_opens_whole(tmp_path):
-    expected = json.loads((STORED / "expected.json").read_text())
-    data_dir = shutil.copytree(STORED, tmp_path / "data")
+@pytest.mark.parametrize("stored", sorted(STORED.glob("format-*")), ids=lambda path: path.name)
+def test_every_format_opens_whole(tmp_path, stored):
+    expected = json.loads((stored / "expected.json").read_text())
+    data_dir = shutil.copytree(stored, tmp_path / "data")
     with Server(format_1.TABLES, shards=2, data_dir=data_dir, seed=1) as server:
         assert format_1.describe(server.address) == expected["seen"]
         with Learner(server.address, seed=1) as learner:
@@ -30,7 +31,7 @@ def test_format_1_opens_whole(tmp_path):
 
 
 def test_a_later_format_is_refused_by_number(tmp_path):
-    data_dir = shutil.copytree(STORED, tmp_path / "data")
+    data_dir = shutil.copytree(STORED / "format-1", tmp_path / "data")
     (data_dir / "shard-1" / "shard.json").write_text('{"format": 99}')
-    with pytest.raises(ReplayError, match=r"format 99.*format 1"):
+    with pytest.raises(ReplayError, match=r"format 99.*format 2"):
         Server(format_1.TABLES, shards=2, data_dir=data_dir)

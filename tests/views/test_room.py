@@ -51,12 +51,12 @@ def test_evicting_for_bytes_is_told_once_with_what_the_capacity_would_need(capfd
 
 
 @pytest.mark.layouts(1)
-@pytest.mark.parametrize("flush_every", [7, 1000])
 @pytest.mark.parametrize(
-    "facts",
+    ("facts", "flush_every"),
     [
-        pytest.param(["capacity", 120], marks=pytest.mark.table(capacity=120)),
-        pytest.param(["max_bytes", MAX_BYTES], marks=pytest.mark.table(max_bytes=MAX_BYTES)),
+        pytest.param(["capacity", 120], 7, marks=pytest.mark.table(capacity=120)),
+        pytest.param(["capacity", 120], 1000, marks=pytest.mark.table(capacity=120)),
+        pytest.param(["max_bytes", MAX_BYTES], None, marks=pytest.mark.table(max_bytes=MAX_BYTES)),
     ],
 )
 @pytest.mark.table(kind="episodic")
@@ -66,15 +66,17 @@ def test_an_episode_too_large_is_refused_and_evicts_nothing(
     actor.insert_episode(table, noisy_episode(0, 100))
     actor.flush()
     before = actor.info(table)
-    writer = actor.writer(table)
-    writer.reset(NOISE[0])
     with raises_naming(InvalidInputError, table, "too large", *facts):
-        for step in range(1, 201):
-            writer.step(0, NOISE[step], 0, step == 200, False)
-            if step % flush_every == 0:
-                actor.flush()
+        if flush_every is None:
+            actor.insert_episode(table, noisy_episode(0, 200))
+        else:
+            writer = actor.writer(table)
+            writer.reset(NOISE[0])
+            for step in range(1, 201):
+                writer.step(0, NOISE[step], 0, step == 200, False)
+                if step % flush_every == 0:
+                    actor.flush()
         actor.flush()
-    writer.close()
     actor.flush()
     after = actor.info(table)
     assert (after.size, after.evicted, after.bytes) == (100, 0, before.bytes)
@@ -87,7 +89,7 @@ def test_an_episode_too_large_is_refused_and_evicts_nothing(
 
 @pytest.mark.layouts(1)
 @pytest.mark.table(kind="episodic", max_bytes=MAX_BYTES)
-def test_an_episode_that_grows_too_large_evicts_nothing_while_others_finish(actor, table):
+def test_an_episode_that_grows_past_max_bytes_is_refused_and_frees_its_room(actor, table):
     for first in range(0, 100, 5):
         actor.insert_episode(table, noisy_episode(first, 5))
     writer = actor.writer(table)
@@ -95,11 +97,11 @@ def test_an_episode_that_grows_too_large_evicts_nothing_while_others_finish(acto
     with raises_naming(InvalidInputError, "too large", "max_bytes"):
         for step in range(1, 200):
             writer.step(0, NOISE[step], 0, False, False)
-            if step == 100:
-                actor.insert_episode(table, noisy_episode(0, 1))
             actor.flush()
-    info = actor.info(table)
-    assert (info.size, info.evicted) == (101, 0)
+            assert actor.info(table).bytes <= MAX_BYTES
+    actor.insert_episode(table, noisy_episode(0, 140))
+    actor.flush()
+    assert actor.info(table).size == 140
 
 
 @pytest.mark.layouts(1)
