@@ -1,5 +1,6 @@
 """Shard processes that nothing restarts, each also behind a proxy, and what they hold."""
 
+import functools
 import os
 import signal
 from typing import NamedTuple
@@ -11,13 +12,15 @@ from replay_client.reading import read_pages
 from replay_server.config import ShardConfig
 from replay_server.launcher import ShardProcess
 from tests.faults.proxy import Proxy
+from tests.security.calls import reaches
+from tests.support import eventually
 from tests.support.ports import free_ports
 
 
 class Shards:
     """`addresses` lead straight to the shards, and `proxied` through `proxies`."""
 
-    def __init__(self, tables, count, data_dir=None):
+    def __init__(self, tables, count, data_dir=None, memory=8 << 30):
         ports = free_ports(2 * count)
         self.addresses = [f"127.0.0.1:{port}" for port in ports[:count]]
         self.proxies = list(map(Proxy, ports[count:], ports[:count]))
@@ -30,7 +33,7 @@ class Shards:
                 host="127.0.0.1",
                 port=ports[index],
                 tables=tables,
-                memory=8 << 30,
+                memory=memory,
                 data_dir=data_dir,
                 fsync="second",
                 salvage=False,
@@ -48,11 +51,23 @@ class Shards:
         for index in indexes:
             self._running[index].wait_until_serving()
 
-    def kill(self, *indexes):
+    def kill(self, *indexes, how=signal.SIGKILL):
         for index in indexes:
             process = self._running.pop(index).process
-            process.kill()
+            process.send_signal(how)
             process.wait()
+
+    def pid(self, index):
+        return self._running[index].process.pid
+
+    def set_tables(self, tables):
+        """For the shards that start from now on."""
+        self._configs = [each.model_copy(update={"tables": tables}) for each in self._configs]
+
+    def meet(self):
+        """Return once the first shard has swapped news with every other."""
+        for index in range(1, len(self.addresses)):
+            eventually(functools.partial(reaches, self.addresses[0], index))
 
     def restart(self, *indexes):
         self.kill(*indexes)

@@ -1,0 +1,121 @@
+"""What belongs to a later version is refused, naming both versions."""
+
+import json
+import shutil
+
+import grpc
+import pytest
+
+from replay_client import Actor, Learner, ReplayError, Transitions
+from replay_client.wire import replay_pb2 as pb
+from replay_server import Server
+from replay_server.storage.records import Kind, encode, read_records
+from tests.security.calls import dial
+from tests.storage import format_1
+from tests.storage.inline import files
+from tests.storage.test_formats import STORED
+from tests.support import assert_names, episode, raises_naming, run_python, start_released
+
+pytestmark = pytest.mark.layouts(1)
+
+FIELD_99 = b"\x9a\x06\x00"  # an empty message, in a field that no version has yet
+LATER_CLIENT = [("replay-protocol", "7")]
+
+
+def from_the_future(message):
+    message.MergeFromString(FIELD_99)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda draw: from_the_future(draw.view), id="a view"),
+        pytest.param(lambda draw: from_the_future(draw.view.episodes), id="an option of a view"),
+        pytest.param(from_the_future, id="an option of a draw"),
+    ],
+)
+def test_an_unknown_draw_is_refused(server, actor, table, change):
+    actor.insert_episode(table, episode(0, 3))
+    actor.flush()
+    request = pb.SampleRequest(open={"table": table}, draw={"count": 1})
+    change(request.draw)
+    with dial(server.address) as channel:
+        call = channel.stream_stream("/replay.v1.Replay/Sample", None, pb.SampleResponse.FromString)
+        [reply] = call(iter([request.SerializeToString()]), metadata=LATER_CLIENT)
+    assert not reply.HasField("drawn")
+    assert_names(reply.refusal.reason, "version 2", "version 7", "field 99")
+
+
+def test_an_unknown_type_of_field_is_refused(server, table):
+    request = pb.DeclareRequest(table=table, proposal={"item": {"dtype": "int8"}})
+    from_the_future(request.proposal.item)
+    with dial(server.address) as channel, pytest.raises(grpc.RpcError) as caught:
+        call = channel.unary_unary("/replay.v1.Replay/Declare")
+        call(request.SerializeToString(), metadata=LATER_CLIENT)
+    assert_names(caught.value.details(), "version 2", "version 7", "Nest")
+
+
+def add_record(table):
+    with max(table.glob("journal-*")).open("ab") as journal:
+        journal.writelines(encode(99, [b"new"]))
+
+
+def add_snapshot_entry(table):
+    first, *rest = read_records(table / "snapshot")
+    state = json.dumps(json.loads(bytes(first.parts[0])) | {"queue": 1}).encode()
+    with (table / "snapshot").open("wb") as snapshot:
+        snapshot.writelines(encode(Kind.STATE, [state]))
+        for record in rest:
+            snapshot.writelines(encode(record.kind, list(map(bytes, record.parts))))
+
+
+@pytest.mark.parametrize("change", [add_record, add_snapshot_entry])
+def test_a_later_file_is_no_damage_and_is_not_salvaged(tmp_path, change):
+    data_dir = shutil.copytree(STORED / "format-1", tmp_path / "data")
+    for table in data_dir.glob("shard-*/table-uniform-*"):
+        change(table)
+    before = files(data_dir)
+    with raises_naming(ReplayError, "later format", "format 2", "upgrade"):
+        Server(format_1.TABLES, shards=2, data_dir=data_dir, salvage=True)
+    assert {name: data for name, data in files(data_dir).items() if name in before} == before
+
+
+def test_a_client_knows_an_old_shard_and_works_with_it(server, learner, table, caplog):
+    assert learner.info(table).shards[0].protocol == 2
+    script = """
+        from replay_server import Server, Table
+        with Server([Table("t")]) as server:
+            print(server.address, flush=True)
+            input()
+    """
+    with start_released(script) as old:
+        address = old.stdout.readline().strip()
+        with Actor(address) as actor:
+            actor.insert_episode("t", episode(0, 2))
+        with Learner(address) as learner:
+            assert learner.info("t").shards[0].protocol == 1
+            assert learner.sample("t", 2, view=Transitions(2)).data["next_obs"].tolist() == [2, 2]
+        old.communicate("\n")
+    assert_names(caplog.text, "version 1", "version 2")
+
+
+@pytest.mark.parametrize("first", ["theirs", "ours"])
+def test_a_program_may_have_a_replay_proto_of_its_own(first):
+    script = """
+        import sys
+        from google.protobuf import descriptor_pb2, descriptor_pool
+
+        def theirs():
+            for name, package in [("replay.proto", "replay.v1"), ("standard.proto", "mine")]:
+                file = descriptor_pb2.FileDescriptorProto(name=name, package=package)
+                file.message_type.add(name="Tensor")
+                descriptor_pool.Default().AddSerializedFile(file.SerializeToString())
+
+        def ours():
+            import replay_client, replay_server
+
+        for load in (theirs, ours) if sys.argv[1] == "theirs" else (ours, theirs):
+            load()
+        print("both")
+    """
+    assert run_python(script, first) == "both\n"
