@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -13,6 +14,17 @@ from replay_client.data.spec import TableSpec
 
 Kind = Literal["uniform", "prioritized", "episodic"]
 Fsync = Literal["second", "always", "never"]
+
+_KIND: Kind = "uniform"
+_CAPACITY = 1_000_000
+
+
+@dataclass(frozen=True)
+class Flag:
+    """Makes an argument of `Server` a flag, a variable and a config key of `serve` too."""
+
+    metavar: str | None
+    help: str
 
 
 def _not_bool(value: Any) -> Any:
@@ -30,8 +42,8 @@ class Table(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     name: Annotated[str, Field(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
-    kind: Kind = "uniform"
-    capacity: Annotated[int, Field(ge=1, le=2**53), _Number] = 1_000_000
+    kind: Kind = _KIND
+    capacity: Annotated[int, Field(ge=1, le=2**53), _Number] = _CAPACITY
     max_bytes: Annotated[ByteSize | None, _Number] = None
     min_size: Annotated[int, Field(ge=0), _Number] = 1
     alpha: Annotated[float, Field(ge=0, le=10), _Number] = 0.6
@@ -41,24 +53,10 @@ class Table(BaseModel):
     compression: Literal["auto", "none"] = "auto"
 
     def __init__(
-        self,
-        /,
-        name: str,
-        kind: Kind = "uniform",
-        capacity: int = 1_000_000,
-        *,
-        max_bytes: int | str | None = None,
-        min_size: int = 1,
-        alpha: float = 0.6,
-        epsilon: float = 0.001,
-        samples_per_insert: float | None = None,
-        tolerance: float | None = None,
-        compression: Literal["auto", "none"] = "auto",
-        **unknown: Any,
+        self, /, name: str, kind: Kind = _KIND, capacity: int = _CAPACITY, **options: Any
     ) -> None:
-        given = {key: value for key, value in locals().items() if key in Table.model_fields}
         try:
-            super().__init__(**given, **unknown)
+            super().__init__(name=name, kind=kind, capacity=capacity, **options)
         except pydantic.ValidationError as error:
             known = [key for key in Table.model_fields if key != "name"]
             raise InvalidInputError(f"table {name!r}: {explain(error, known)}") from None

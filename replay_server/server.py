@@ -2,24 +2,24 @@
 
 import hashlib
 import multiprocessing.util
-import os
 import secrets
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Self, get_args
+from typing import Annotated, Self, get_args
 
 from replay_client import TLS, InvalidInputError, ReplayError, limits
 from replay_client.cluster.addresses import join_address, parse_addresses, split_address
 from replay_client.cluster.session import addresses_in_use
 from replay_client.cluster.shard import check_token
-from replay_client.cluster.tls import read_pems
+from replay_client.cluster.tls import File, read_pems
 from replay_server import machine
-from replay_server.config import Fsync, ShardConfig, Table
+from replay_server.config import Flag, Fsync, ShardConfig, Table
 from replay_server.launcher import Launcher, log
 
 MAX_TABLES = 1024
+_PORT_ATTEMPTS = 3  # a free port can be taken before its shard is up
 _GRACE = 1.0  # seconds for a client to take up a dropped server, as in Actor(Server(...).address)
 _LOOKS = 4  # for such a client, in that time
 
@@ -36,19 +36,23 @@ class Server:
         self,
         tables: Iterable[Table],
         *,
-        shards: int = 1,
-        host: str = "127.0.0.1",
-        port: int = 0,
-        data_dir: str | os.PathLike[str] | None = None,
+        shards: Annotated[int, Flag("N", "Shard processes to run (1).")] = 1,
+        host: Annotated[str, Flag("HOST", "Where to listen (127.0.0.1).")] = "127.0.0.1",
+        port: Annotated[int, Flag("PORT", "The first shard's port (7531); others follow it.")] = 0,
+        data_dir: Annotated[File | None, Flag("DIR", "Keeps the tables across restarts.")] = None,
         token: str | None = None,
-        insecure: bool = False,
-        seed: int | None = None,
-        peers: str | Sequence[str] | None = None,
-        shard_index: int | None = None,
-        fsync: Fsync = "second",
-        salvage: bool = False,
+        insecure: Annotated[bool, Flag(None, "Listen beyond loopback and let anyone in.")] = False,
+        seed: Annotated[int | None, Flag("N", "Seeds the shards' draws.")] = None,
+        peers: Annotated[
+            str | Sequence[str] | None, Flag("A,B,C", "HOST:PORT of each shard of a cluster.")
+        ] = None,
+        shard_index: Annotated[int | None, Flag("I", "Which of the peers this is, from 0.")] = None,
+        fsync: Annotated[Fsync, Flag("WHEN", "Sync to disk: second, always or never.")] = "second",
+        salvage: Annotated[bool, Flag(None, "Start from the sound part of damaged data.")] = False,
         tls: TLS | None = None,
-        metrics_port: int | None = None,
+        metrics_port: Annotated[
+            int | None, Flag("PORT", "The first shard's port for Prometheus; others follow it.")
+        ] = None,
     ) -> None:
         shards = limits.whole_number("shards", shards, 1, limits.MAX_SHARDS)
         port = limits.whole_number("port", port, 0, 65536 - shards)
@@ -78,28 +82,27 @@ class Server:
                 from replay_server.storage.directory import prepare_for_local_shards
 
                 prepare_for_local_shards(directory, shards, salvage)
+            configs = [
+                ShardConfig(
+                    cluster=name,
+                    index=index,
+                    peers=self.addresses,
+                    port=ports[index],
+                    metrics_port=metrics_ports.get(index),
+                    memory=machine.memory_limit() // sharing,
+                    host=host,
+                    tables=tables,
+                    data_dir=directory,
+                    fsync=fsync,
+                    salvage=salvage,
+                    token=token,
+                    tls=tls,
+                    seed=seed,
+                )
+                for index in ports
+            ]
             self._launcher = Launcher()
-            self._launcher.start(
-                [
-                    ShardConfig(
-                        cluster=name,
-                        index=index,
-                        peers=self.addresses,
-                        host=host,
-                        port=ports[index],
-                        metrics_port=metrics_ports.get(index),
-                        tables=tables,
-                        memory=machine.memory_limit() // sharing,
-                        data_dir=directory,
-                        fsync=fsync,
-                        salvage=salvage,
-                        token=token,
-                        tls=tls,
-                        seed=seed,
-                    )
-                    for index in ports
-                ]
-            )
+            self._launcher.start(configs)
 
         self.addresses: list[str] = cluster
         """One for each shard of the cluster."""
@@ -108,16 +111,17 @@ class Server:
             sharing = sum(split_address(peer)[0] == own_host for peer in cluster)
             name = hashlib.sha256(",".join(cluster).encode()).hexdigest()[:16]
             launch(name, {shard_index: port or own_port}, sharing)
-        for attempts_left in reversed(range(0 if cluster else 3)):
-            first = port or machine.free_ports(host, shards)
-            ports = dict(enumerate(range(first, first + shards)))
-            self.addresses = [join_address(machine.reachable_host(host), p) for p in ports.values()]
-            try:
-                launch(secrets.token_hex(8), ports, shards)
-                break
-            except ReplayError as error:  # a free port can be taken before its shard is up
-                if port or not attempts_left or "is taken" not in str(error):
-                    raise
+        else:
+            for attempt in range(1, _PORT_ATTEMPTS + 1):
+                first = port or machine.free_ports(host, shards)
+                ports = range(first, first + shards)
+                self.addresses = [join_address(machine.reachable_host(host), p) for p in ports]
+                try:
+                    launch(secrets.token_hex(8), dict(enumerate(ports)), shards)
+                    break
+                except ReplayError as error:
+                    if port or attempt == _PORT_ATTEMPTS or "is taken" not in str(error):
+                        raise
         self.address: str = self.addresses[shard_index or 0]
         # After clients have flushed and children have ended, and only in this process.
         self._stop = multiprocessing.util.Finalize(None, self._launcher.stop, exitpriority=-10)
@@ -207,7 +211,7 @@ def _checked_tables(given: Iterable[Table], shards: int) -> list[Table]:
     return tables
 
 
-def _folder(data_dir: str | os.PathLike[str]) -> Path:
+def _folder(data_dir: File) -> Path:
     try:
         return Path(data_dir).expanduser().absolute()
     except RuntimeError:

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from replay_client import Learner
+from replay_client.cluster.addresses import DEFAULT_PORT
 from replay_server.cli.options import option
-from replay_server.cli.settings import DEFAULT_PORT, make_tls, read_token
+from replay_server.cli.settings import make_tls, read_token
 
 DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
 DEFAULT_TIMEOUT = 5

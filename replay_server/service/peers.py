@@ -46,6 +46,8 @@ class Peers:
         self._heard = dict.fromkeys(others, time.monotonic())
         self._complaints: dict[int, set[str]] = {}  # since each last answered
         self._silent: set[int] = set()  # those that let a call time out, and would again
+        # Counters only grow, and are saved. So one wrong message from a client would upset the
+        # replay ratio for good, and the token, which clients have too, can't tell them from shards.
         self._password = secrets.token_bytes(16)
         self._passwords: dict[int, bytes] = {}  # the others', as they last told them
 

@@ -15,7 +15,7 @@ import yaml
 from typer.testing import CliRunner
 
 from replay_client import Learner
-from replay_server.cli import app
+from replay_server.cli import make_app
 from replay_server.demo import EXPERIENCE, VIEW
 from replay_server.demo.actor import Step, n_step_errors
 from replay_server.demo.network import action_values, errors_and_gradient, initial_parameters
@@ -92,7 +92,7 @@ def test_a_short_run_uses_every_kind_of_table_on_both_shards():
 
 @pytest.mark.parametrize("flag", ["--seed=-1", "--actors=0", "--seconds=0", "--steps=0"])
 def test_a_bad_option_is_refused_by_name(flag):
-    result = CliRunner().invoke(app, ["demo", flag])
+    result = CliRunner().invoke(make_app(), ["demo", flag])
     assert result.exit_code == 2
     assert flag.split("=")[0] in result.output
 

@@ -10,7 +10,7 @@ import pytest
 from replay_client import InvalidInputError
 from replay_server import Server, Table
 from replay_server.cli.serve import serve
-from replay_server.cli.settings import Settings, parse_tables, server_arguments
+from replay_server.cli.serve_settings import SETTINGS, parse_tables, server_arguments
 
 RUNNING_PAGE = Path(__file__).parents[2] / "docs" / "running.md"
 
@@ -34,16 +34,18 @@ def test_with_no_settings_there_is_one_table_of_each_kind_on_loopback():
     arguments = server_arguments(None, {})
     kinds = ["uniform", "prioritized", "episodic"]
     assert arguments["tables"] == [Table(kind, kind) for kind in kinds]
-    assert (arguments["host"], arguments["port"], arguments["shards"]) == ("127.0.0.1", 7531, 1)
+    call = inspect.signature(Server).bind(**arguments)
+    call.apply_defaults()
+    assert [call.arguments[name] for name in ("host", "port", "shards")] == ["127.0.0.1", 7531, 1]
 
 
 def test_every_argument_of_the_server_can_be_set():
-    assert server_arguments(None, {}).keys() == inspect.signature(Server).parameters.keys()
+    assert {*SETTINGS, *server_arguments(None, {})} >= inspect.signature(Server).parameters.keys()
 
 
 def test_every_key_of_the_file_has_a_flag_and_a_line_in_the_manual():
     flags = set(inspect.signature(serve).parameters)
-    assert flags - {"config", "table"} == set(Settings.model_fields) - {"tables"}
+    assert flags - {"config", "table"} == set(SETTINGS)
     page = RUNNING_PAGE.read_text("utf-8")
     assert [flag for flag in flags if f"| `--{flag.replace('_', '-')}" not in page] == []
 
@@ -109,6 +111,8 @@ def test_files_saved_on_windows_read_the_same(load, tmp_path):
         ('token = "secret"', ["REPLAY_TOKEN", "token_file"]),
         ('token_file = "a\\u0000"', ["token_file", "path"]),
         ("shards = true", ["shards", "integer"]),
+        ("peers = 2", ["peers", "got 2"]),
+        ("tls_ca = 2", ["tls_ca", "path"]),
         ('fsync = "sometimes"', ["fsync", "always"]),
         ("[tables.pong]\ncapcity = 3", ["pong", "capcity", "capacity"]),
         ("[tables.pong]\ncapacity = -3", ["pong", "capacity"]),

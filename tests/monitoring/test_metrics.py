@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from replay_client import Actor, InvalidInputError, Learner, ReplayError, ReplayTimeoutError
 from replay_server import Server, Table
-from replay_server.cli.settings import server_arguments
+from replay_server.cli.serve_settings import server_arguments
 from replay_server.service.scraping import MAX_SCRAPES
 from tests.cli.command import serving
 from tests.monitoring.support import ODD_NAME, fetch, scrape

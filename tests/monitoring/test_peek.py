@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from replay_client import Actor, InvalidInputError, ReplayError
 from replay_server import Server, Table
-from replay_server.cli import app
+from replay_server.cli import make_app
 from replay_server.cli.peeking import episode, pages
 from replay_server.cli.peeking.fields import Summary
 from replay_server.cli.peeking.frames import as_frames
@@ -25,7 +25,7 @@ def peek(server, table, actor):
     def run(*args):
         actor.flush()
         command = ["peek", table, "--address", server.address, *map(str, args)]
-        done = CliRunner().invoke(app, command, catch_exceptions=False)
+        done = CliRunner().invoke(make_app(), command, catch_exceptions=False)
         assert done.exit_code == 0, done.output
         return done.output
 

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 from replay_client import Actor, Learner
 from replay_client.wire import replay_pb2 as pb
 from replay_server import Server, Table
-from replay_server.cli import app
+from replay_server.cli import make_app
 from replay_server.cli.watching.screen import screen
 from replay_server.cli.watching.watcher import Reading, Span, Watcher
 from replay_server.config import spec_of
@@ -144,7 +144,7 @@ def test_watching_changes_no_seeded_draw():
 
 
 def test_info_keeps_names_plain_too(server):
-    text = CliRunner().invoke(app, ["info", "--address", server.address]).output
+    text = CliRunner().invoke(make_app(), ["info", "--address", server.address]).output
     assert row(text, ODD_NAME_SHOWN)["size"] == "10"
     assert "\x1b" not in text
 
