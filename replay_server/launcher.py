@@ -92,9 +92,10 @@ class Launcher:
         for shard in self._shards.values():
             shard.process.terminate()
         for shard in self._shards.values():
-            try:
-                shard.process.wait(max(deadline - time.monotonic(), 0))
-            except subprocess.TimeoutExpired:
+            # Popen's own timed wait looks only every 50 ms.
+            while shard.process.poll() is None and time.monotonic() < deadline:
+                time.sleep(0.002)
+            if shard.process.poll() is None:
                 log.warning("shard %d did not stop in time, and was killed", shard.config.index)
                 shard.process.kill()
                 shard.process.wait()

@@ -1,8 +1,12 @@
 """A shard's process. The launcher gives it its parent's id, and its settings on standard input."""
 
+# ruff: noqa: E402
+import gc
+
+gc.disable()  # until `main`: a tenth of the imports' time would go to collections that find little
+
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 import signal
@@ -21,7 +25,7 @@ async def _run(config: ShardConfig) -> None:
     async with serving(config):
         stop = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-        gc.freeze()  # or each full collection would walk every imported module
+        gc.freeze()  # the restored tables too
         with contextlib.suppress(BrokenPipeError):
             print(READY, flush=True)
         await stop.wait()
@@ -35,6 +39,8 @@ def _end_with(parent: int) -> None:
 
 
 def main() -> int:
+    gc.freeze()  # or each full collection would walk every imported module
+    gc.enable()
     threading.Thread(target=_end_with, args=[int(sys.argv[1])], daemon=True).start()
     config = ShardConfig.model_validate_json(sys.stdin.read())
     logging.basicConfig(format=f"%(asctime)s shard {config.index} %(levelname)s: %(message)s")

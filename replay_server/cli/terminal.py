@@ -3,9 +3,6 @@
 import sys
 from collections.abc import Iterable, Sequence
 
-from rich.console import Console
-from rich.table import Column, Table
-
 _WIDER_THAN_ANY_GRID = 100_000
 
 
@@ -20,6 +17,10 @@ def print_grid(
     labels: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[str]]
 ) -> None:
     """Print rows under headings: `labels` aligned left, then `figures` aligned right."""
+    # Only here, since `serve` needs no Rich and starts sooner without it.
+    from rich.console import Console
+    from rich.table import Column, Table
+
     columns = [Column(heading) for heading in labels]
     columns += [Column(heading, justify="right") for heading in figures]
     grid = Table(*columns, box=None, pad_edge=False)
