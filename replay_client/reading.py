@@ -25,6 +25,11 @@ class Page:
     steps: Steps
     end: int  # the number before which the last page will stop
 
+    def positions(self) -> Array:
+        """Each step's number on its shard. A page is sorted by episode, so these may not rise."""
+        stamps = self.steps.stamps
+        return self.start + (np.arange(self.steps.count) if stamps is None else stamps)
+
     def columns(self) -> list[Array]:
         """Each field in its own dtype and shape, read-only."""
         return [

@@ -1,22 +1,23 @@
 """The table behind a drop-in buffer, on a server of the buffer's own or on one that is running."""
 
-import collections
 import contextlib
 import logging
 import multiprocessing.util
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from replay_client import Actor, InvalidInputError, Learner, ReplayError
-from replay_client.data.arrays import Array
-from replay_client.data.schema import Schema, unflatten
-from replay_client.data.steps import TERMINATED
+from replay_client.cluster.stream import refusal_error
+from replay_client.data.schema import Schema
+from replay_client.data.steps import Steps
 from replay_client.reading import read_pages
+from replay_client.wire import replay_pb2 as pb
+from replay_client.writing.lanes import Lanes
 from replay_server import Server, Table
+from replay_server.integrations._blocks import Block, blocks_of
 
 log = logging.getLogger("replay_server")
 
@@ -43,31 +44,34 @@ class Storage:
         # At exit, the clients and the server see to themselves.
         weakref.finalize(self, _close_dropped, resources).atexit = False
 
-    def episodes(self) -> Iterator[dict[str, Any]]:
-        """All that a one-shard table holds, as `insert_episode` takes it, oldest first."""
+    def blocks(self) -> Iterator[Block]:
+        """All that a one-shard table holds, oldest first."""
         self.actor.flush()
-        runs: dict[tuple[int, int], list[list[Array]]] = collections.defaultdict(list)
-        endings = {}
-        for page in read_pages(self.learner, self._table, shard=0):
-            assert page.steps.runs is not None
-            schema, columns, start = page.schema, page.columns(), 0
-            split = schema.obs_fields
-            for number, (writer, name, _, length, ending) in enumerate(page.steps.runs.tolist()):
-                pieces, stop = runs[writer, name], start + length
-                # A run has one observation more than steps, and repeats the last of the run before.
-                seen = slice(start + number + bool(pieces), stop + number + 1)
-                rest = [column[start:stop] for column in columns[split:]]
-                pieces.append([column[seen] for column in columns[:split]] + rest)
-                endings[writer, name], start = ending, stop
-        for name, ending in endings.items():
-            yield _episode(schema, runs.pop(name), bool(ending & TERMINATED))
+        return blocks_of(read_pages(self.learner, self._table, shard=0))
 
+    def fill(self, schema: Schema, inserts: Iterable[Steps]) -> None:
+        """Stores runs in the order of their stamps, and truncates the episodes left open.
 
-def _episode(schema: Schema, pieces: list[list[Array]], terminated: bool) -> dict[str, Any]:
-    columns = map(np.concatenate, zip(*pieces, strict=True))
-    episode = {part: unflatten(nest, columns) for part, nest in schema.parts.items()}
-    last = np.arange(len(episode["reward"]))[::-1] == 0
-    return episode | {"terminated": last & terminated, "truncated": last & (not terminated)}
+        An actor's own calls can't interleave episodes without Python for each step.
+        """
+        refusals: list[pb.Refusal] = []
+        episodes: set[int] = set()
+        patience = self.actor._session.patience
+        cluster = self.actor._session.cluster(patience())
+        lanes = Lanes(cluster, self._table, schema, 0, refusals.append)
+        try:
+            for steps in inserts:
+                assert steps.runs is not None
+                episodes.update(steps.runs["episode"].tolist())
+                lanes.wait_for_confirmation(patience())  # so that requests don't pile up
+                lanes.send(steps, None, [])
+            lanes.send(None, None, list(episodes))  # which passes over those that have ended
+            lanes.wait_for_confirmation(patience())
+        finally:
+            for stream in lanes.streams:
+                stream.close()
+        if refusals:
+            raise refusal_error(refusals[0], "the saved transitions were not all stored: ")
 
 
 def _close_dropped(resources: contextlib.ExitStack) -> None:

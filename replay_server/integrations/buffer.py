@@ -9,13 +9,16 @@ import numpy as np
 from replay_client import InvalidInputError, ReplayError, Sequences, Transitions, limits
 from replay_client.cluster.addresses import parse_addresses
 from replay_client.data.arrays import Array
-from replay_client.data.schema import Field
-from replay_server.integrations import _spaces
+from replay_client.data.schema import Field, Schema
+from replay_client.data.steps import TERMINATED, TRUNCATED
+from replay_server.integrations import _saving, _spaces
 from replay_server.integrations._recorder import Added, Recorder, timeouts
 from replay_server.integrations._storage import Storage
 
 __all__ = ["ReplayBuffer", "ReplayBufferSamples"]
 
+_FORMAT = 2  # of a pickled buffer. The first had no number, and was a tuple.
+_UNSAVED = {"_obs", "_action", "_endings", "_copies", "_lock", "_storage", "_recorder"}
 _REWARD = Field("reward", "float32", ())
 _DONE, _TRUNCATED, _TIMEOUT = (Field(n, "bool", ()) for n in ("done", "truncated", "infos"))
 
@@ -71,11 +74,17 @@ class ReplayBuffer:
         self.observation_space, self.action_space = observation_space, action_space
         self.handle_timeout_termination = handle_timeout_termination
         self.device = _resolved(device)
-        self._obs = _spaces.observation_nest(observation_space)
-        self._action = _spaces.action_field(action_space)
         self._autoreset = autoreset
         self._address = None if address is None else parse_addresses(address)
         self._table, self._adds, self._closed = table, 0, False
+        self._start_empty()
+
+    def _start_empty(self) -> None:
+        self._obs = _spaces.observation_nest(self.observation_space)
+        self._action = _spaces.action_field(self.action_space)
+        # The endings that `add` was told of, as a ring. The table has other truncations too.
+        self._endings = np.zeros((self.buffer_size, self.n_envs), np.uint8)
+        self._copies: dict[str, Any] = {}  # of the table's arrays, until the next add
         self._lock = threading.RLock()
         self._storage: Storage | None = None
         self._recorder: Recorder | None = None
@@ -121,7 +130,10 @@ class ReplayBuffer:
                 )
                 self._recorder = Recorder(writer, self._obs, n_envs, self._autoreset)
             self._recorder.write(added, infos, has_truncations)
+            endings = terminated * TERMINATED | truncated * TRUNCATED
+            self._endings[self._adds % self.buffer_size] = endings
             self._adds += 1
+            self._copies.clear()
 
     def sample(self, batch_size: int) -> ReplayBufferSamples:
         """Uniformly, with replacement, from a table that has all of this buffer's adds."""
@@ -142,6 +154,7 @@ class ReplayBuffer:
             )
         with self._lock:
             storage, self._storage, self._recorder, self._adds = self._storage, None, None, 0
+            self._endings, self._copies = np.zeros(self._endings.shape, np.uint8), {}
         if storage is not None:
             storage.close()
 
@@ -149,6 +162,7 @@ class ReplayBuffer:
         """Flushes, and stops the buffer's own server. Dropping the buffer or exiting does too."""
         with self._lock:
             storage, self._storage, self._recorder, self._closed = self._storage, None, None, True
+            self._copies.clear()
         if storage is not None:
             storage.close()
 
@@ -158,20 +172,55 @@ class ReplayBuffer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __getstate__(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """A copy has this buffer's transitions, or else shares the table at its address."""
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has this buffer's transitions, or else shares the table at its address.
+
+        None of our classes is in the state, so that it outlives any renaming of them.
+        """
         with self._lock:
             own = self._address is None and not self._is_empty()
-            episodes = list(self._connected().episodes()) if own else []
             if self._storage is not None:
                 self._flushed()
-            return vars(self) | dict.fromkeys(["_lock", "_storage", "_recorder"]), episodes
+            blocks = _saving.save(self._connected().blocks()) if own else ()
+            return {
+                "format": _FORMAT,
+                "attributes": {k: v for k, v in vars(self).items() if k not in _UNSAVED},
+                "endings": self._endings[: self._adds].copy(),
+                "blocks": list(blocks),
+            }
 
-    def __setstate__(self, state: tuple[dict[str, Any], list[dict[str, Any]]]) -> None:
-        settings, episodes = state
-        vars(self).update(settings, _lock=threading.RLock())
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, tuple):
+            return self._load_first_format(*state)
+        if state["format"] > _FORMAT:
+            raise InvalidInputError(
+                f"this buffer was saved in format {state['format']}, and this version of "
+                f"replay-server reads up to format {_FORMAT}: upgrade it"
+            )
+        vars(self).update(state["attributes"])
+        self._start_empty()
+        self._endings[: self._adds] = state["endings"]
+        if state["blocks"]:
+            self._connected().fill(self._schema, _saving.load(state["blocks"], self._schema))
+
+    def _load_first_format(self, attributes: dict[str, Any], episodes: list[Any]) -> None:
+        """It held whole episodes, and not the order in which their steps were added."""
+        vars(self).update(attributes)
+        self._start_empty()
+        age = sum(len(episode["reward"]) for episode in episodes)
         for episode in episodes:
             self._connected().actor.insert_episode(self._table, episode)
+            age -= len(episode["reward"])
+            ending = TERMINATED if episode["terminated"][-1] else TRUNCATED
+            self._endings.flat[self._places(age + 1)] = ending
+
+    @property
+    def _schema(self) -> Schema:
+        return Schema({"obs": self._obs, "action": self._action, "reward": _REWARD})
+
+    def _places(self, ages: Array | int) -> Any:
+        """Where transitions lie in a flattened [buffer_size, n_envs]. The newest has age 1."""
+        return (self._adds * self.n_envs - ages) % self._endings.size
 
     def _is_empty(self) -> bool:
         return self._address is None and not self._adds and not self._closed

@@ -3,6 +3,8 @@
 import copy
 import gc
 import pickle
+import re
+import tracemalloc
 import warnings
 
 import gymnasium
@@ -13,8 +15,9 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from replay_client import InvalidInputError, ReplayError
+from replay_client.reading import read_pages
 from replay_server.integrations.buffer import ReplayBuffer
-from tests.support import eventually, raises_naming, run_python
+from tests.support import assert_identical, eventually, raises_naming, run_python
 
 pytestmark = pytest.mark.layouts(2)
 
@@ -321,6 +324,99 @@ def test_a_pickle_holds_the_transitions():
             assert contents(restored) == expected
             restored.reset()
         assert buffer.size() == 30
+
+
+def held_bytes(buffer):
+    return buffer._flushed().learner.info("uniform").bytes
+
+
+def peak_of(function, *arguments):
+    tracemalloc.start()
+    try:
+        return function(*arguments), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("n_envs", "episode"), [(1, 800), (64, 20)])
+def test_a_pickle_takes_about_the_buffers_own_room(tmp_path, n_envs, episode):
+    shape, rng = (4, 84, 84), np.random.default_rng(0)
+    space = spaces.Box(0, 255, shape, np.uint8)
+    adds = 100_000_000 // (n_envs * np.prod(shape))
+    obs = np.zeros((n_envs, *shape), np.uint8)
+    obs[..., :3, :] = rng.integers(256, size=obs[..., :3, :].shape)  # scenery
+    with ReplayBuffer(10**5, space, CHOICE, None, n_envs) as buffer:
+        for step in range(1, adds + 1):
+            next_obs, zeros = obs.copy(), np.zeros(n_envs, int)
+            next_obs[..., 5:7, :] = rng.integers(256, size=obs[..., 5:7, :].shape)
+            buffer.add(obs, next_obs, zeros, zeros, zeros + (step % episode == 0))
+            obs = next_obs
+        own, path = held_bytes(buffer), tmp_path / "buffer"
+        with path.open("wb") as file:
+            _, saving = peak_of(pickle.dump, buffer, file)
+        with path.open("rb") as file:
+            loaded, loading = peak_of(pickle.load, file)
+        with loaded:
+            assert own < 12e6
+            assert path.stat().st_size < 1.2 * own
+            assert max(saving, loading) < own + 40e6  # the frames are 100 MB
+            assert loaded.size() == adds
+            assert held_bytes(loaded) < 1.3 * own
+
+
+def oldest_first(buffer):
+    """The actions in the order of their eviction."""
+    found = {}
+    for page in read_pages(buffer._flushed().learner, "uniform", 0):
+        found |= zip(page.positions().tolist(), page.columns()[-2].tolist(), strict=True)
+    return [found[position] for position in sorted(found)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("autoreset", ["same_step", "next_step"])
+def test_a_copy_has_the_same_transitions_and_evicts_them_in_the_same_order(autoreset):
+    """Endings and unreported resets fall anywhere in the pages, of which there are several."""
+    space, rng = spaces.Box(0, 255, (300_000,), np.uint8), np.random.default_rng(0)
+
+    def transitions(buffer):
+        found = set()
+        for _ in range(12):
+            obs, action, next_obs, done, reward, _ = buffer.sample(50)
+            found |= set(map(tuple, np.c_[obs[:, -1], action, next_obs[:, 0], done, reward]))
+        return found
+
+    with ReplayBuffer(45, space, CHOICE, None, 3, autoreset=autoreset) as buffer:
+        obs = np.zeros((3, *space.shape), np.uint8)
+        for step in range(25):
+            at, ends = 3 * step + np.arange(3), rng.random((2, 3)) < 0.12
+            next_obs = np.full_like(obs, at[:, None])
+            buffer.add(obs, next_obs, at, at, ends[0], None, ends[1])
+            obs = next_obs + (rng.random((3, 1)) < 0.1)
+        with copy.deepcopy(buffer) as copied:
+            assert len(expected := transitions(buffer)) == 45
+            assert transitions(copied) == expected
+            assert oldest_first(copied) == oldest_first(buffer)
+            for each in (buffer, copied):
+                for _ in range(4):
+                    each.add(obs, obs + 1, at + 3, at, [False] * 3, None, [False] * 3)
+            assert oldest_first(copied) == oldest_first(buffer)
+
+
+def test_a_pickle_names_no_internal_class_and_a_later_format_is_refused():
+    space = spaces.Dict(eye=spaces.Box(0, 255, (3000,), np.uint8), more=spaces.Dict(a=CHOICE))
+    with ReplayBuffer(9, space, CHOICE, None, n_steps=2, gamma=0.5, table="mine") as buffer:
+        buffer.add(space.sample(), space.sample(), 1, 2, True)
+        buffer.note = "a script's own"
+        saved = pickle.dumps(buffer)
+        assert re.findall(rb"replay_[a-z_.]+", saved) == [b"replay_server.integrations.buffer"]
+        with pickle.loads(saved) as loaded:
+            assert_identical(loaded.sample(2), buffer.sample(2))
+            public = [name for name in vars(buffer) if not name.startswith("_")]
+            assert [vars(loaded)[name] for name in public] == [vars(buffer)[n] for n in public]
+    state = ReplayBuffer(9, space, CHOICE, None).__getstate__()
+    with raises_naming(InvalidInputError, "format 3", "format 2"):
+        object.__new__(ReplayBuffer).__setstate__(state | {"format": 3})
 
 
 @pytest.mark.slow
