@@ -44,10 +44,14 @@ def _field(space: Any, path: str) -> Field:
 
 
 def column(field: Field, value: Any, n_envs: int) -> Array:
-    """`value` as [n_envs, *field.shape]. Axes of length 1 may be missing, or spare."""
+    """`value` as [n_envs, *field.shape]. Axes of length 1 may be missing, or spare.
+
+    Actions may be flat, as the buffer gives them out.
+    """
     array, shape = as_array(value, field.path), (n_envs, *field.shape)
     if array.shape != shape:
-        if array.squeeze().shape != tuple(length for length in shape if length != 1):
+        flat = field.path == "action" and array.shape == (n_envs, np.prod(field.shape))
+        if not flat and array.squeeze().shape != tuple(length for length in shape if length != 1):
             raise InvalidInputError(
                 f"{field.path}: expected shape {shape}, as the buffer has n_envs={n_envs}; "
                 f"got {array.shape}"

@@ -1,20 +1,44 @@
 """A `replay_buffer_class` for Stable-Baselines3's off-policy algorithms."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
+import numpy as np
+
 from replay_client import InvalidInputError
+from replay_client.data.arrays import Array, Rows
+from replay_client.data.schema import Field, fields_of, unflatten
+from replay_client.data.steps import TRUNCATED
 from replay_client.integrations._extras import needs_extra
 
 with needs_extra("sb3"):
-    from stable_baselines3.common import buffers, type_aliases
+    from stable_baselines3.common import buffers, preprocessing, type_aliases
     from stable_baselines3.common.vec_env import VecNormalize
 
 from replay_server.integrations import buffer
+from replay_server.integrations._blocks import Block
 
 __all__ = ["ReplayBuffer"]
 
 _HINDSIGHT_OPTIONS = {"n_sampled_goal", "goal_selection_strategy", "copy_info_dict", "env"}
-_ARRAYS = {"observations", "next_observations", "actions", "rewards", "dones", "timeouts"}
+
+
+def _copy(make: Callable[["ReplayBuffer"], Any]) -> Any:
+    """A property that is kept until the buffer changes, so that a loop over its rows is cheap."""
+
+    def get(self: "ReplayBuffer") -> Any:
+        with self._lock:
+            if make.__name__ not in self._copies:
+                self._copies[make.__name__] = make(self)
+            return self._copies[make.__name__]
+
+    return property(get)
+
+
+def _read_only(array: Array) -> Array:
+    """A write to a copy would never reach the table, so it must raise."""
+    array.flags.writeable = False
+    return array
 
 
 class ReplayBuffer(buffer.ReplayBuffer, buffers.ReplayBuffer):
@@ -40,11 +64,7 @@ class ReplayBuffer(buffer.ReplayBuffer, buffers.ReplayBuffer):
                 f"{hindsight[0]} is an option of HerReplayBuffer, and this buffer does no "
                 f"hindsight relabelling: keep Stable-Baselines3's own for that"
             )
-        if optimize_memory_usage:  # with it, a second `learn` writes into the buffer's arrays
-            raise InvalidInputError(
-                "leave optimize_memory_usage out: this buffer stores each observation once anyway"
-            )
-        self.optimize_memory_usage = False
+        self.optimize_memory_usage = optimize_memory_usage
         super().__init__(
             buffer_size,
             observation_space,
@@ -74,9 +94,63 @@ class ReplayBuffer(buffer.ReplayBuffer, buffers.ReplayBuffer):
     def full(self) -> bool:  # type: ignore[override]
         return self._adds >= self.buffer_size
 
+    @property
+    def obs_shape(self) -> Any:  # type: ignore[override]
+        return preprocessing.get_obs_shape(self.observation_space)
+
+    @property
+    def action_dim(self) -> int:  # type: ignore[override]
+        return preprocessing.get_action_dim(self.action_space)
+
+    @_copy
+    def observations(self) -> Any:
+        return self._observations(lambda block: block.obs)
+
+    @_copy
+    def next_observations(self) -> Any:
+        return self._observations(lambda block: block.next_obs)
+
+    @_copy
+    def actions(self) -> Any:
+        [ring] = self._rings([self._action], lambda block: block.rest[:1])
+        return ring.reshape(*ring.shape[:2], -1)
+
+    @_copy
+    def rewards(self) -> Any:
+        return self._rings([self._schema.fields[-1]], lambda block: block.rest[1:])[0]
+
+    @_copy
+    def dones(self) -> Any:
+        dones = (self._endings != 0).astype(np.float32)
+        # With that option, a second `learn` marks the newest row as done, as its own buffer would
+        # overwrite the row's next observations. Ours keeps them, so the write need not arrive.
+        return dones if self.optimize_memory_usage else _read_only(dones)
+
+    @_copy
+    def timeouts(self) -> Any:
+        return _read_only((self._endings == TRUNCATED).astype(np.float32))
+
+    def _observations(self, pick: Callable[[Block], list[Rows]]) -> Any:
+        rings = self._rings(list(fields_of(self._obs)), pick)
+        shaped = (ring if ring.ndim > 2 else ring[..., None] for ring in rings)
+        return unflatten(self._obs, shaped)
+
+    def _rings(self, fields: list[Field], pick: Callable[[Block], list[Rows]]) -> list[Array]:
+        """[buffer_size, n_envs, *shape] for each field, with zeros where nothing was added."""
+        if self._address is not None or self._autoreset == "next_step":
+            raise AttributeError(
+                "with an address, or with autoreset='next_step', the table is no ring of this "
+                "buffer's adds, so there are no arrays of observations, actions or rewards: "
+                "use sample"
+            )
+        rings = [np.zeros((self._endings.size, field.row_bytes), np.uint8) for field in fields]
+        for block in () if self._is_empty() else self._connected().blocks():
+            for ring, rows in zip(rings, pick(block), strict=True):
+                ring[self._places(block.ages)] = rows
+        return [
+            _read_only(np.ndarray(self._endings.shape + field.shape, field.dtype, ring))
+            for field, ring in zip(fields, rings, strict=True)
+        ]
+
     def _get_samples(self, batch_inds: Any, env: VecNormalize | None = None) -> NoReturn:
         raise InvalidInputError("the server chooses what is drawn, not an index: use sample")
-
-    def __getattr__(self, name: str) -> NoReturn:
-        hint = ": its data is in the server, so use sample" if name in _ARRAYS else ""
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{hint}")

@@ -1,5 +1,7 @@
 """Stable-Baselines3 on the drop-in buffer, and the code in docs/drop-in.md."""
 
+import copy
+import pickle
 import tracemalloc
 
 import gymnasium
@@ -8,7 +10,14 @@ import pytest
 from gymnasium import spaces
 
 from replay_client import InvalidInputError
-from tests.support import ROOT, python_blocks, raises_naming, run_blocks
+from tests.support import (
+    ROOT,
+    assert_identical,
+    map_leaves,
+    python_blocks,
+    raises_naming,
+    run_blocks,
+)
 
 torch = pytest.importorskip("torch")
 sb3 = pytest.importorskip("stable_baselines3")
@@ -225,14 +234,101 @@ def test_a_model_and_its_buffer_are_saved_and_loaded(tmp_path):
         assert len(contents(buffer)[2] & kept) == 40
 
 
+ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
+
+
+def arrays(buffer):
+    return {name: getattr(buffer, name) for name in ARRAYS}
+
+
+@pytest.mark.parametrize(
+    ("name", "n_envs"),
+    [("dict", 3), ("float64", 1), ("discrete", 2), ("multi", 2)],
+)
+def test_its_arrays_are_those_of_its_own_buffers(name, n_envs):
+    env, own = noise(name, n_envs), buffers.DictReplayBuffer if name == "dict" else None
+    arguments = 50, env.observation_space, env.action_space, "cpu", n_envs
+    theirs = (own or buffers.ReplayBuffer)(*arguments)
+
+    def compare(ours):
+        assert_identical(arrays(ours), arrays(theirs))
+        for fact in ("pos", "full", "buffer_size", "obs_shape", "action_dim", "device"):
+            assert getattr(ours, fact) == getattr(theirs, fact)
+
+    def jump(ours):
+        """Steps that no ending explains, so the table truncates them, and `dones` must not."""
+        rows = [map_leaves(lambda ring: ring[:3].copy(), each) for each in arrays(theirs).values()]
+        for index in (2, 0, 1):
+            for buffer in (ours, theirs):
+                added = map_leaves(lambda ring: ring[index], rows[:4])  # noqa: B023
+                buffer.add(*added, np.zeros(n_envs), [{}] * n_envs)
+
+    with ReplayBuffer(*arguments) as ours:
+        compare(ours)
+        for steps in (5, 60):
+            fill(env, [ours, theirs], steps)
+            jump(ours)
+            compare(ours)
+        with pickle.loads(pickle.dumps(ours)) as loaded:
+            compare(loaded)
+            fill(env, [loaded, theirs], 7)
+            compare(loaded)
+        ours.reset()
+        assert not any(part.any() for ring in arrays(ours).values() for part in parts(ring))
+
+
+def test_one_buffer_extends_another_and_the_arrays_refuse_writes():
+    env = noise("box", 2)
+    arguments = 20, env.observation_space, env.action_space, "cpu", 2
+    with ReplayBuffer(*arguments) as first, ReplayBuffer(*arguments) as second:
+        fill(env, [first], 10)
+        infos = [[{"TimeLimit.truncated": late} for late in row] for row in first.timeouts]
+        second.extend(*(getattr(first, name) for name in ARRAYS[:5]), infos)
+        assert_identical(arrays(second), before := copy.deepcopy(arrays(first)))
+        assert first.to_torch(first.rewards).tolist() == before["rewards"].tolist()
+        assert first.swap_and_flatten(first.observations).shape == (20, 3)
+        assert first.rewards is first.rewards  # or a loop over its rows would copy it each time
+
+        for name in ARRAYS:
+            with raises_naming(ValueError, "read-only"):
+                getattr(first, name)[9] = 1
+        for name in (*ARRAYS, "pos", "full"):
+            with raises_naming(AttributeError, name):
+                setattr(first, name, 0)
+        assert_identical(arrays(first), before)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_learning_again_with_optimize_memory_usage_keeps_true_transitions(server, table, shared):
+    model = sb3.TD3(
+        "MlpPolicy",
+        "Pendulum-v1",
+        buffer_size=100,
+        learning_starts=25,
+        batch_size=4,
+        policy_kwargs={"net_arch": [4]},
+        optimize_memory_usage=True,
+        replay_buffer_class=ReplayBuffer,
+        replay_buffer_kwargs={"address": server.address, "table": table} if shared else {},
+    )
+    with model.replay_buffer as buffer:
+        model.learn(10).learn(10, reset_num_timesteps=False)
+        with pytest.warns(UserWarning, match="last trajectory"):
+            model.learn(10)
+        drawn = buffer.sample(1000)
+        assert (buffer.size(), drawn.dones.sum(), buffer.dones.sum()) == (30, 0, 0)
+        # Pendulum turns by at most 0.4 a step, which a step that spans the reset would not.
+        assert (drawn.next_observations - drawn.observations)[:, :2].norm(dim=1).max() < 0.41
+        assert hasattr(buffer, "observations") != shared
+
+
 def test_none_of_its_own_arrays_are_made():
     tracemalloc.start()
     buffer = ReplayBuffer(100_000, PICTURE, spaces.Discrete(4))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 10_000_000  # they would take 460 MB
-    with raises_naming(AttributeError, "observations", "sample"):
-        _ = buffer.observations
+    assert buffer.size() == 0
 
 
 def test_what_it_cannot_do_is_said():
@@ -245,8 +341,8 @@ def test_what_it_cannot_do_is_said():
         dqn(replay_buffer_kwargs={"n_steps": 3})
     with raises_naming(InvalidInputError, "n_sampled_goal", "hindsight"):
         dqn(replay_buffer_kwargs={"n_sampled_goal": 4})
-    with raises_naming(InvalidInputError, "optimize_memory_usage"):
-        dqn(optimize_memory_usage=True)
+    with raises_naming(AttributeError, "next_step", "sample"):
+        _ = dqn(replay_buffer_kwargs={"autoreset": "next_step"}).replay_buffer.observations
     with raises_naming(InvalidInputError, "device", "abacus"):
         ReplayBuffer(10, VECTOR, VECTOR, "abacus")
 
