@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
 
 import grpc
@@ -25,6 +26,7 @@ from tests.core import twin
 from tests.storage.inline import Traffic, hosted, shard_config
 from tests.support import KINDS
 
+METHODS = ["insert", "sample", "declare", "update_priorities", "read", "publish", "gossip"]
 VIEWS = [Transitions(2, 0.5, 2), Sequences(2, pad=True, past=1), Episodes()]
 EDGES = [0, 1, 2, 3, 16, 17, 255, 2048, 2**16, 2**31 - 1, 2**31, 2**62, 2**63 - 1, 2**64 - 1]
 REALS = [0.0, -1.0, 0.5, 1e308, float("inf"), float("nan")]
@@ -46,6 +48,7 @@ class Stream:
 
 @functools.cache
 def sound_requests(spec):
+    """The requests of one call, for each of METHODS."""
     traffic, updates = Traffic(twin.LARGE, 0), pb.Updates()
     schema = write_schema(traffic.schema)
     opening = pb.InsertRequest.Open(table="t", schema=schema, writer=1)
@@ -59,15 +62,15 @@ def sound_requests(spec):
     draws[0].open.table = "t"
     [piece] = write_pieces(1, infer({"w": np.ones(2)}, "weights"), [np.ones(2)])
     news = pb.News(cluster="inline", tables={"t": pb.News.Table(inserted=[1], sampled=[1])})
-    return [
-        *(("insert", writes) for _ in range(5)),
-        *(("sample", draws) for _ in range(2)),
-        ("declare", [pb.DeclareRequest(table="t", proposal=schema)]),
-        ("update_priorities", [pb.UpdatePrioritiesRequest(table="t", updates=updates)]),
-        ("read", [pb.ReadRequest(table="t", start=1, stop=9)]),
-        ("publish", [pb.WeightsPiece.FromString(piece)]),
-        ("gossip", [news]),
-    ]
+    return {
+        "insert": writes,
+        "sample": draws,
+        "declare": [pb.DeclareRequest(table="t", proposal=schema)],
+        "update_priorities": [pb.UpdatePrioritiesRequest(table="t", updates=updates)],
+        "read": [pb.ReadRequest(table="t", start=1, stop=9)],
+        "publish": [pb.WeightsPiece.FromString(piece)],
+        "gossip": [news],
+    }
 
 
 def mutate(message, choices):
@@ -111,27 +114,39 @@ def _value(field, old, choices):
 
 
 def check_mutation(data):
-    """Only a refusal may come of any request, and others' batches must stay whole after it."""
+    """For a fuzzer, whose bytes also choose the table and the call."""
     if len(data) >= 3:
-        asyncio.run(_check(data))
+        kind, method = KINDS[data[0] % len(KINDS)], METHODS[data[1] % len(METHODS)]
+        check_call(kind, method, functools.partial(mutated, data[2:]))
 
 
-async def _check(data):
-    table = Table("t", KINDS[data[0] % 3], 12)
+def check_call(kind, method, change):
+    """Sends `change(sound requests)`, a list of bytes, and returns the reasons of any refusals.
+
+    Only a refusal may come of any request, and others' batches must stay whole after it.
+    """
+    return asyncio.run(_check(kind, method, change))
+
+
+async def _check(kind, method, change):
+    table = Table("t", kind, 12)
     async with hosted(table) as served:
         config = shard_config(table)
         peers = Peers(config)
         handlers = Handlers(config, {"t": served}, peers, Weights(None, Budget(config)))
         calls = sound_requests(served.spec)
-        method, sound = calls[data[1] % len(calls)]
+        requests = copy.deepcopy(calls[method])
         if method not in ("insert", "declare"):
-            await handlers.insert(Stream(each.SerializeToString() for each in calls[0][1]))
+            await handlers.insert(Stream(serialized(calls["insert"])))
         if method == "gossip":
-            sound[0].quoted = peers._password
-        raws = _mutated(sound, data[2:])
+            requests[0].quoted = peers._password
+        raws = change(requests)
         async with peers.gossiping({"t": served}):
-            with contextlib.suppress(ReplayError, DecodeError):
-                await _call(handlers, method, type(sound[0]), raws)
+            try:
+                responses = await _call(handlers, method, type(requests[0]), raws)
+                refusals = [each.refusal.reason for each in responses if each.HasField("refusal")]
+            except (ReplayError, DecodeError) as error:
+                refusals = [str(error)]
         for view in VIEWS if served.state.table and served.state.table.schema.episodic else ():
             request = pb.SampleRequest(draw=pb.Draw(view=write_view(view), count=3, chunks=True))
             request.open.table = "t"
@@ -140,18 +155,22 @@ async def _check(data):
             if response.HasField("drawn"):
                 [batch] = assemble([read_drawn(response.drawn)], None, view, 1)
                 assert ((batch.probabilities > 0) & (batch.probabilities <= 1 + 1e-9)).all()
+        return refusals
 
 
-def _mutated(sound, data):
-    messages = [type(each).FromString(each.SerializeToString()) for each in sound]
-    choices, raws = iter(data[1:]), [each.SerializeToString() for each in sound]
+def serialized(messages):
+    return [each.SerializeToString() for each in messages]
+
+
+def mutated(data, messages):
+    choices, raws = iter(data[1:]), serialized(messages)
     if data[0] < 32:  # the bytes themselves, or a part of them
         place = int.from_bytes(data[1:3]) % len(raws[0]) if data[0] % 2 else 0
         return [raws[0][:place] + data[3:] + raws[0][place + len(data[3:]) :], *raws[1:]]
     for pick in choices:
         with contextlib.suppress(StopIteration):
             mutate(messages[pick % len(messages)], choices)
-    return [each.SerializeToString() for each in messages]
+    return serialized(messages)
 
 
 async def _call(handlers, method, request_type, raws):

@@ -1,16 +1,34 @@
 """The shard trusts nothing in a message."""
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import functools
+import random
 
-from tests.limits.mutated import check_mutation
+import pytest
+
+from tests.limits.mutated import METHODS, check_call, mutated, serialized
+from tests.support import KINDS, SEED, assert_names
+
+EXAMPLES = {"insert": 90, "sample": 40}  # They have the most fields.
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=200)
-@given(st.randoms(use_true_random=True), st.integers(8, 40))
-def test_no_request_breaks_a_shard_or_spoils_a_batch(random, length):
-    check_mutation(random.randbytes(length))
+@pytest.mark.parametrize("method", METHODS)
+def test_the_requests_are_taken_until_they_are_changed(method):
+    assert check_call("prioritized", method, serialized) == []
 
 
-def test_a_peers_count_cannot_overflow():
-    check_mutation(bytes.fromhex("0aef610a9a0a898b8b8b8b"))
+@pytest.mark.parametrize("method", METHODS)
+def test_no_request_breaks_a_shard_or_spoils_a_batch(method):
+    rng = random.Random(f"{SEED} {method}")
+    for _ in range(EXAMPLES.get(method, 15)):
+        data = rng.randbytes(rng.randint(6, 38))
+        check_call(rng.choice(KINDS), method, functools.partial(mutated, data))
+
+
+@pytest.mark.parametrize("counter", ["inserted", "sampled"])
+def test_a_peers_count_cannot_overflow(counter):
+    def claim_the_largest_count(requests):
+        getattr(requests[0].tables["t"], counter)[0] = 2**64 - 1
+        return serialized(requests)
+
+    [reason] = check_call("prioritized", "gossip", claim_the_largest_count)
+    assert_names(reason, "count", 2**64 - 1)
