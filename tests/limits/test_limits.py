@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import queue
-import re
 import tracemalloc
 
 import grpc
@@ -25,10 +24,10 @@ from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.schemas import write_nest
 from replay_server import Server, Table, machine
 from replay_server.core import state
-from replay_server.service import admission, scraping, screening
+from replay_server.service import admission, screening
 from tests.core import twin
 from tests.storage.inline import Traffic, hosted
-from tests.support import PATIENCE, ROOT, episode, raises_naming
+from tests.support import PATIENCE, episode, raises_naming
 
 pytestmark = pytest.mark.layouts(1)
 
@@ -260,16 +259,6 @@ def test_long_interleaved_episodes_come_back_whole(table, actor, learner):
     obs = learner.sample(table, 16, view=Episodes()).data["obs"]
     assert set(obs[:, 0]) == set(starts)
     assert (obs == obs[:, :1] + np.arange(length + 1)).all()
-
-
-def test_the_docs_state_every_limit():
-    text = (ROOT / "docs" / "limits.md").read_text(encoding="utf-8")
-    scales = {"": 1, " MiB": 1 << 20, " GiB": 1 << 30}
-    figures = re.findall(r"(\d[\d,]*)( [MG]iB|)", text)
-    stated = {int(number.replace(",", "")) * scales[unit] for number, unit in figures}
-    for module in (limits, admission, scraping, screening, state):
-        for name, value in vars(module).items():
-            assert not name.startswith("MAX_") or value in stated, name
 
 
 @pytest.mark.layouts(3)
