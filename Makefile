@@ -13,7 +13,7 @@ PROTOC = $(PROTOC_VENV)/bin/python -m grpc_tools.protoc \
 help:
 	@echo "make demo     run shards, actors and a learner on this machine"
 	@echo "make test     run the tests"
-	@echo "make bench    measure speed and memory"
+	@echo "make bench    measure speed and memory; ARGS=--help lists the options"
 	@echo "make lint     check style, types and import rules"
 	@echo "make protos   generate the message classes from protos/"
 	@echo "make clean    remove the virtual environments"
@@ -28,7 +28,7 @@ test: $(VENV)/extra-test
 	$(BIN)/pytest -n 2 --dist loadfile -m "not torch and not slow and not netns"
 
 bench: $(VENV)/extra-bench
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(VENV)/extra-lint $(VENV)/extra-test
 	$(BIN)/ruff check .

@@ -1,4 +1,7 @@
-"""Measures this server beside Reverb and cpprb or, with a study's name, by itself."""
+"""Measures this server beside Reverb, cpprb or its release or, with a study's name, by itself.
+
+It exits with status 1 if it misses a target.
+"""
 
 import argparse
 import itertools
@@ -9,7 +12,8 @@ from pathlib import Path
 from benchmarks.chart import draw_chart
 from benchmarks.compare import compare, machine
 from benchmarks.report import LABELS
-from benchmarks.workloads import WORKLOADS
+from benchmarks.targets import Target, exit_if_missed, targets_table
+from benchmarks.workloads import TABLE_STEPS, WORKLOADS
 
 STUDIES = {
     "memory": "a million Atari steps, tables turning over, and draws from 10 million steps",
@@ -22,13 +26,22 @@ STUDIES = {
 def main() -> None:
     options = _parser().parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
-    if options.study:
-        study = pkgutil.resolve_name(f"benchmarks.studies.{options.study}:run")
-        with (options.out / f"{options.study}.md").open("w", encoding="utf-8") as file:
-            for part in itertools.chain([f"{machine()}.\n"], study()):
-                print(part, flush=True)
-                print(part, file=file)
-        return
+    exit_if_missed(_study(options.study, options.out) if options.study else _comparison(options))
+
+
+def _study(name: str, out: Path) -> list[Target]:
+    run, targets = pkgutil.resolve_name(f"benchmarks.studies.{name}:run"), []
+    with (out / f"{name}.md").open("w", encoding="utf-8") as file:
+        for part in itertools.chain([f"{machine()}.\n"], run()):
+            if isinstance(part, list):
+                targets += part
+                part = targets_table(part)
+            print(part, flush=True)
+            print(part, file=file)
+    return targets
+
+
+def _comparison(options: argparse.Namespace) -> list[Target]:
     interpreters = {"reverb": options.reverb_python, "cpprb": options.cpprb_python}
     report = compare(
         options.workloads,
@@ -43,6 +56,7 @@ def main() -> None:
     (options.out / "comparison.json").write_text(report.json())
     if report.speeds:
         draw_chart(report, options.out / "comparison.svg")
+    return list(report.targets())
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -51,19 +65,27 @@ def _parser() -> argparse.ArgumentParser:
     add("study", nargs="?", choices=STUDIES, help="; ".join(map(": ".join, STUDIES.items())))
     add("--out", type=Path, default=Path("build/benchmarks"), help="default: %(default)s")
     add = parser.add_argument_group("the comparison").add_argument
-    for flag, names in (("workloads", list(WORKLOADS)), ("contenders", list(LABELS))):
+    for flag, names, default in (
+        ("workloads", list(WORKLOADS), list(WORKLOADS)),
+        ("contenders", list(LABELS), ["ours", "reverb", "cpprb"]),
+    ):
         add(
             f"-{flag[0]}",
             f"--{flag}",
             nargs="+",
             choices=names,
-            default=names,
+            default=default,
             metavar="NAME",
-            help="any of %(choices)s (default: all)",
+            help="any of %(choices)s (default: %(default)s)",
         )
     add("--rounds", type=_at_least(int, 1), default=5, help="default: %(default)s")
     add("--seconds", type=_at_least(float, 0.01), default=2, help="of a timed span (default: 2)")
-    add("--steps", type=_at_least(int, 10_000), default=10**6, help="in a table (default: 1000000)")
+    add(
+        "--steps",
+        type=_at_least(int, 10_000),
+        default=TABLE_STEPS,
+        help="in a table (default: %(default)s)",
+    )
     for peer in ("reverb", "cpprb"):
         add(
             f"--{peer}-python",

@@ -9,7 +9,7 @@ from benchmarks.markdown import figure
 from benchmarks.report import LABELS, Report
 from benchmarks.workloads import WORKLOADS
 
-COLOURS = {"ours": "#0072b2", "reverb": "#e69f00", "cpprb": "#999999"}
+COLOURS = {"ours": "#0072b2", "reverb": "#e69f00", "cpprb": "#999999", "released": "#56b4e9"}
 
 
 def draw_chart(report: Report, path: Path) -> None:
@@ -31,7 +31,7 @@ def draw_chart(report: Report, path: Path) -> None:
         handles=[Patch(color=COLOURS[who], label=LABELS[who]) for who in report.contenders],
         title="Items a second: the median, with a line from the slowest round to the fastest",
         loc="outside upper center",
-        ncols=3,
+        ncols=len(COLOURS),
         frameon=False,
     )
     picture.savefig(path)

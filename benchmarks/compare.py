@@ -7,7 +7,13 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from benchmarks.peers import KEEP_FREED_MEMORY, CannotRunError, python_for
+from benchmarks.peers import (
+    KEEP_FREED_MEMORY,
+    REQUIREMENTS,
+    CannotRunError,
+    python_for,
+    released_python,
+)
 from benchmarks.race import OURS, Result, race
 from benchmarks.report import LABELS, Report
 from benchmarks.tapes import TAPES
@@ -26,16 +32,19 @@ def compare(
     seconds: float,
     steps: int,
 ) -> Report:
-    pythons, skipped = {}, []
+    pythons, skipped = {}, {}
     for name in contenders:
         try:
-            pythons[name] = OURS.get(name) or python_for(name, interpreters.get(name))
+            if name in REQUIREMENTS:
+                pythons[name] = python_for(name, interpreters.get(name))
+            else:
+                pythons[name] = released_python() if name == "released" else OURS[name]
         except CannotRunError as error:
-            skipped.append(f"{LABELS[name]} was skipped: {error}.")
+            skipped[name] = str(error)
     for tape in {WORKLOADS[name].tape for name in workloads}:
         TAPES[tape]()  # records it now, since the peers' environments cannot
     tuned = {
-        who: [*KEEP_FREED_MEMORY, *python] if who != "ours" else python
+        who: [*KEEP_FREED_MEMORY, *python] if who in REQUIREMENTS else python
         for who, python in pythons.items()
     }
 
@@ -54,7 +63,7 @@ def compare(
             else:
                 raced = race(entries, rounds, seconds, tuned)
             results[name] = {result.entry.contender: result for result in raced}
-    return Report(results, [*_notes(results, rounds, seconds), *skipped])
+    return Report(results, list(_notes(results, rounds, seconds)), skipped)
 
 
 def machine() -> str:
@@ -77,9 +86,9 @@ def _notes(results: dict[str, dict[str, Result]], rounds: int, seconds: float) -
     versions = {result.entry.contender: result.setup.version for result in everything}
     yield f"{machine()}; " + ", ".join(f"{LABELS[who]} {v}" for who, v in versions.items()) + "."
     yield (
-        f"Rates are medians of {rounds} alternating rounds of {seconds:g} s on full tables, and "
-        "ratios are to Reverb unless they say otherwise. Memory is the growth of resident size "
-        "over one filling of a prioritized table, with one view in use."
+        f"Rates are medians of {rounds} alternating rounds of {seconds:g} s on full tables. "
+        "Memory is the growth of resident size over one filling of a prioritized table, with one "
+        "view in use."
     )
     if len({result.entry.steps for result in everything}) > 1:
         yield (

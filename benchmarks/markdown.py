@@ -12,7 +12,3 @@ def figure(value: float) -> str:
     """Three significant digits, which is already more than the noise allows."""
     rounded = float(f"{value:.3g}")
     return f"{rounded:,.0f}" if abs(rounded) >= 100 else f"{rounded:g}"
-
-
-def verdict(passed: bool) -> str:
-    return "pass" if passed else "**fail**"

@@ -1,11 +1,13 @@
 """Installs the peers, each in an environment of its own, and says how to start them."""
 
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 from benchmarks.tapes import CACHE
+from scripts import released
 
 REQUIREMENTS = {
     "reverb": ["dm-reverb[tensorflow]==0.14.0", "numpy<2", "psutil"],
@@ -33,6 +35,13 @@ def python_for(peer: str, existing: Path | None) -> list[str]:
     if prefix and not (shutil.which("unshare") and _succeeds([*prefix, "true"])):
         raise CannotRunError("it needs a network namespace, and `unshare -rn` could not make one")
     return [*prefix, str(existing.absolute() if existing else _install(peer))]
+
+
+def released_python() -> list[str]:
+    """The command that starts an interpreter with the released packages and these benchmarks."""
+    variables = released.variables()
+    variables["PYTHONPATH"] += f"{os.pathsep}{released.ROOT}"
+    return ["env", *map("=".join, variables.items()), sys.executable]
 
 
 def _install(peer: str) -> Path:

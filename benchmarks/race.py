@@ -37,6 +37,10 @@ class Result:
         return statistics.median(span.server_us for span in self.spans)
 
     @property
+    def cpu_us(self) -> float:
+        return statistics.median(span.client_us + span.server_us for span in self.spans)
+
+    @property
     def idle_cores(self) -> float:
         """The CPU used while the others had their turns, which should be none."""
         cpu = sum(span.client_cpu + span.server_cpu for span in self.idle)

@@ -4,18 +4,25 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
-from benchmarks.markdown import figure, table, verdict
+from benchmarks.markdown import figure, table
 from benchmarks.race import Result
-from benchmarks.workloads import WORKLOADS
+from benchmarks.targets import Target, targets_table
+from benchmarks.workloads import LEEWAY, TABLE_STEPS, WORKLOADS, Workload
+from scripts.released import COMMIT
 
-LABELS = {"ours": "replay-server", "reverb": "Reverb", "cpprb": "cpprb (in-process)"}
-TIMES = "\N{MULTIPLICATION SIGN}"
+LABELS = {
+    "ours": "replay-server",
+    "reverb": "Reverb",
+    "cpprb": "cpprb (in-process)",
+    "released": f"replay-server at {COMMIT}",
+}
 
 
 @dataclass(frozen=True)
 class Report:
     results: dict[str, dict[str, Result]]  # by workload, then contender
     notes: list[str]
+    skipped: dict[str, str]  # why, by contender
 
     @property
     def contenders(self) -> list[str]:
@@ -25,12 +32,19 @@ class Report:
     def speeds(self) -> dict[str, dict[str, Result]]:
         return {name: row for name, row in self.results.items() if WORKLOADS[name].job != "memory"}
 
+    def targets(self) -> Iterator[Target]:
+        for who, why in self.skipped.items():
+            yield Target(f"A race with {LABELS[who]}", f"none, since {why}", "a race", False)
+        for name, row in self.results.items():
+            if "ours" in row:
+                judge = _speed_targets if name in self.speeds else _memory_targets
+                yield from judge(WORKLOADS[name], row)
+
     def markdown(self) -> str:
         labels = [LABELS[name] for name in self.contenders]
-        targets = ["Must reach", "Goal", "Result"]
         tables = [
-            (["Items a second", *labels, "Ratio", *targets], self._rates()),
-            (["Bytes of memory", *labels, *targets], self._memory()),
+            (["Items a second", *labels], self._rates()),
+            (["Bytes of memory", *labels], self._memory()),
             (
                 [
                     *("Workload", "Contender", "Table's steps", "Slowest to fastest round"),
@@ -40,7 +54,10 @@ class Report:
             ),
         ]
         parts = [table(header, rows) for header, lazy in tables if (rows := list(lazy))]
-        return "\n".join([*parts, "".join(f"- {note}\n" for note in self.notes)])
+        parts.append("".join(f"- {note}\n" for note in self.notes))
+        if targets := list(self.targets()):
+            parts.append(targets_table(targets))
+        return "\n".join(parts)
 
     def json(self) -> str:
         results = [
@@ -52,27 +69,16 @@ class Report:
 
     def _rates(self) -> Iterator[list[str]]:
         for name, row in self.speeds.items():
-            workload = WORKLOADS[name]
-            rates = [figure(row[who].rate) if who in row else "" for who in self.contenders]
-            targets = workload.must_reach, workload.goal
-            yield [workload.title, *rates, *_against(row, "reverb", *targets)]
-            if workload.cpprb_targets and "cpprb" in row:
-                against = _against(row, "cpprb", *workload.cpprb_targets)
-                yield ["The same, against cpprb", *rates, *against]
+            yield self._line(name, {who: result.rate for who, result in row.items()})
 
     def _memory(self) -> Iterator[list[str]]:
         for name, row in self.results.items():
             if name not in self.speeds:
-                workload = WORKLOADS[name]
-                sizes = {who: result.setup.bytes_per_step for who, result in row.items()}
-                ours = sizes.get("ours")
-                yield [
-                    workload.title,
-                    *(figure(sizes[who]) if who in sizes else "" for who in self.contenders),
-                    figure(workload.must_reach),
-                    figure(workload.goal),
-                    _grade(ours <= workload.must_reach, ours <= workload.goal) if ours else "",
-                ]
+                yield self._line(name, {who: row[who].setup.bytes_per_step for who in row})
+
+    def _line(self, workload: str, figures: dict[str, float]) -> list[str]:
+        cells = [figure(figures[who]) if who in figures else "" for who in self.contenders]
+        return [WORKLOADS[workload].title, *cells]
 
     def _details(self) -> Iterator[list[str]]:
         for name, row in self.speeds.items():
@@ -88,16 +94,38 @@ class Report:
                 ]
 
 
-def _against(row: dict[str, Result], peer: str, must_reach: float, goal: float) -> list[str]:
-    targets = [figure(must_reach) + TIMES, figure(goal) + TIMES]
-    if not {"ours", peer} <= row.keys():
-        return ["", *targets, ""]
-    ratio = row["ours"].rate / row[peer].rate
-    return [figure(ratio) + TIMES, *targets, _grade(ratio >= must_reach, ratio >= goal)]
+def _speed_targets(workload: Workload, row: dict[str, Result]) -> Iterator[Target]:
+    ours = row["ours"]
+    bars = {
+        "reverb": (workload.must_reach, workload.goal),
+        "cpprb": workload.cpprb_targets,
+        "released": (1 - LEEWAY, 1),
+    }
+    for who, bar in bars.items():
+        if bar and who in row:
+            (least, goal), ratio = bar, ours.rate / row[who].rate
+            cost = ours.cpu_us / row[who].cpu_us
+            yield Target(
+                f"{workload.title}, against {LABELS[who]}",
+                f"{_times(ratio)} the rate, {_times(cost)} the CPU time an item",
+                f"at least {_times(least)} the rate (goal: {_times(goal)})",
+                ratio >= least,
+            )
 
 
-def _grade(passed: bool, met_goal: bool) -> str:
-    return "pass, goal met" if met_goal else verdict(passed)
+def _memory_targets(workload: Workload, row: dict[str, Result]) -> Iterator[Target]:
+    what, size = f"{workload.title}, in memory", row["ours"].setup.bytes_per_step
+    if row["ours"].entry.steps >= TABLE_STEPS:
+        wanted = f"at most {figure(workload.must_reach)} (goal: {figure(workload.goal)})"
+        yield Target(what, f"{figure(size)} bytes", wanted, size <= workload.must_reach)
+    if "released" in row:
+        ratio, most = size / row["released"].setup.bytes_per_step, 1 + LEEWAY
+        what = f"{what}, against {LABELS['released']}"
+        yield Target(what, _times(ratio), f"at most {_times(most)}", ratio <= most)
+
+
+def _times(ratio: float) -> str:
+    return figure(ratio) + "\N{MULTIPLICATION SIGN}"
 
 
 def _medians(result: Result) -> dict[str, float]:

@@ -46,7 +46,9 @@ class Trial:
         self._empty_bytes = self.meter.resident_bytes() if self.meter.servers else own_bytes
         errors = np.random.default_rng(0).exponential(size=(101, self.workload.batch_size))
         self._priorities = itertools.cycle(errors)
-        self._keys_count_steps = name == "ours" and entry.options.get("shards", 1) == 1
+        self._keys_count_steps = (
+            name in ("ours", "released") and entry.options.get("shards", 1) == 1
+        )
         self._written = 0
         self._last_drawn: list[Columns] = []
 

@@ -6,6 +6,8 @@ from typing import Literal
 SEQUENCE_LENGTH = 80
 SEQUENCE_PERIOD = 40
 INSERT_BATCH = 1_024
+TABLE_STEPS = 1_000_000  # A smaller table has too much overhead for the targets of memory.
+LEEWAY = 0.1  # how much slower, or larger, than the released commit a row may be
 
 
 @dataclass(frozen=True)
@@ -34,35 +36,35 @@ class Workload:
 
 
 WORKLOADS = {
-    "vector-steps": Workload("Vector, written step by step", "vector", "write_steps", 8, 30),
+    "vector-steps": Workload("Vector, written step by step", "vector", "write_steps", 20, 40),
     "vector-batches": Workload(
-        "Vector, written 1,024 at a time", "vector", "write_batches", 100, 500
+        "Vector, written 1,024 at a time", "vector", "write_batches", 250, 600
     ),
-    "vector-uniform": Workload("Vector, uniform draws", "vector", "draw", 60, 200, prefetch=16),
+    "vector-uniform": Workload("Vector, uniform draws", "vector", "draw", 100, 300, prefetch=16),
     "vector-prioritized": Workload(
         "Vector, prioritized draws and updates",
         "vector",
         "draw",
-        30,
+        50,
         150,
         prioritized=True,
         prefetch=16,
-        cpprb_targets=(1, 4),
+        cpprb_targets=(3.5, 8),
     ),
     "vector-blocking": Workload(
         "Vector, prioritized, by blocking calls",
         "vector",
         "draw",
-        8,
-        25,
+        10,
+        30,
         prioritized=True,
         prefetch=0,
     ),
-    "vector-memory": Workload("Vector step", "vector", "memory", 170, 120, prioritized=True),
+    "vector-memory": Workload("Vector step", "vector", "memory", 155, 120, prioritized=True),
     "atari-steps": Workload("Atari, written step by step", "atari", "write_steps", 4, 10),
     "atari-stacks": Workload(
-        "Atari, prioritized stacks and updates", "atari", "draw", 2, 10, prioritized=True
+        "Atari, prioritized stacks and updates", "atari", "draw", 3.5, 10, prioritized=True
     ),
-    "atari-sequences": Workload("Atari, sequences", "atari", "draw", 1.5, 4, sequences=True),
-    "atari-memory": Workload("Atari step", "atari", "memory", 500, 200, prioritized=True),
+    "atari-sequences": Workload("Atari, sequences", "atari", "draw", 2, 4, sequences=True),
+    "atari-memory": Workload("Atari step", "atari", "memory", 420, 200, prioritized=True),
 }

@@ -1,6 +1,5 @@
 """Installs the released commit from this repository's history, for tests and benchmarks."""
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -21,12 +20,12 @@ for name in ("replay_client", "replay_server"):
 """
 
 
-def environment() -> dict[str, str]:
-    """The variables with which Python, and its children, import the released packages."""
+def variables() -> dict[str, str]:
+    """The environment variables that give Python, and its children, the released packages."""
     if not FOLDER.exists():
         _install()
     # A safe path leaves out the working directory, which may be the checkout.
-    return os.environ | {"PYTHONPATH": str(FOLDER), "PYTHONSAFEPATH": "1"}
+    return {"PYTHONPATH": str(FOLDER), "PYTHONSAFEPATH": "1"}
 
 
 def _install() -> None:

@@ -15,8 +15,9 @@ import numpy as np
 from benchmarks.checks import check_count
 from benchmarks.markdown import figure
 from benchmarks.meter import Meter
-from benchmarks.studies import Target, targets
+from benchmarks.studies import Part
 from benchmarks.tapes import Array
+from benchmarks.targets import Target
 from replay_client import Actor, Learner
 from replay_server import Server, Table
 from replay_server.service.standard import HEALTH
@@ -27,8 +28,8 @@ TABLES = [Table("free"), Table("held", samples_per_insert=1, tolerance=1)]
 _together: Barrier
 
 
-def run(actors: int = 1000) -> Iterator[str]:
-    yield targets(list(_crowd(actors)))
+def run(actors: int = 1000) -> Iterator[Part]:
+    yield list(_crowd(actors))
 
 
 def _crowd(actors: int) -> Iterator[Target]:
@@ -61,14 +62,14 @@ def _crowd(actors: int) -> Iterator[Target]:
                 crowd.result()
         check_count(actors // 2 + 1, learner.info("free").inserted)
         check_count(actors // 2 + 3, learner.info("held").inserted)
-    yield (
+    yield Target(
         f"Longest health check, with {actors:,} actors connected and {actors // 2:,} waiting",
         f"{figure(checks.max())} ms (median {figure(np.median(checks))}, of {len(checks):,}); "
         f"the shard takes {figure(megabytes)} MB",
         "under 100 ms",
         checks.max() < 100,
     )
-    yield (
+    yield Target(
         "A newcomer connects, writes and draws",
         f"{figure(newcomer)} ms",
         "under 1 s",

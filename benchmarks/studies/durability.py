@@ -11,9 +11,10 @@ from benchmarks.checks import check_count, check_transitions
 from benchmarks.contenders.ours import TABLE, Ours
 from benchmarks.markdown import figure
 from benchmarks.race import race
-from benchmarks.studies import Target, targets
+from benchmarks.studies import Part
 from benchmarks.studies.load import actors_writing, sample_waits
 from benchmarks.tapes import Tape, vector_tape
+from benchmarks.targets import Target
 from benchmarks.trial import Entry
 from benchmarks.workloads import WORKLOADS
 from replay_client import Actor
@@ -23,8 +24,8 @@ from replay_server.storage.layout import SNAPSHOT
 LARGE_TABLE_STEPS = 2_000_000_000 // 97
 
 
-def run() -> Iterator[str]:
-    yield targets([_journal(), *_large_table()])
+def run() -> Iterator[Part]:
+    yield [_journal(), *_large_table()]
     yield "The restore includes starting the process, and reads files that may still be cached.\n"
 
 
@@ -36,7 +37,7 @@ def _journal() -> Target:
         if not any(Path(data_dir).iterdir()):
             raise RuntimeError("the server wrote nothing to its data_dir")
     kept = journalled.rate / plain.rate
-    return (
+    return Target(
         "Speed of batched inserts, with the journal over without",
         f"{figure(kept)} ({figure(journalled.rate)}/s and {figure(plain.rate)}/s)",
         "at least 0.5",
@@ -54,7 +55,7 @@ def _large_table() -> Iterator[Target]:
             with actors_writing(ours, 1, _confirmed_episodes):
                 waits = sample_waits(ours, until=_two_more_snapshots(Path(data_dir)))
             before = ours.learner.info(TABLE)
-        yield (
+        yield Target(
             f"Longest wait of a draw over two snapshots of a {figure(before.bytes / 1e9)} GB table",
             f"{figure(waits.max())} ms (median {figure(np.median(waits))}, of {len(waits):,})",
             "at most 100 ms",
@@ -71,7 +72,7 @@ def _large_table() -> Iterator[Target]:
             check_transitions(tape, ours.learner.sample(TABLE, 4096).data, 4096, frame_stack=1)
         speed = before.bytes / 1e6 / seconds
         measured = f"{figure(speed)} MB/s ({figure(seconds)} s)"
-        yield "Restoring that table", measured, "at least 200 MB/s", speed >= 200
+        yield Target("Restoring that table", measured, "at least 200 MB/s", speed >= 200)
 
 
 def _two_more_snapshots(data_dir: Path) -> Callable[[], bool]:

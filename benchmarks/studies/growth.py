@@ -12,9 +12,10 @@ from benchmarks.contenders.ours import TABLE, Ours
 from benchmarks.markdown import figure, table
 from benchmarks.meter import Meter, Span
 from benchmarks.race import Result, race
-from benchmarks.studies import Target, targets
+from benchmarks.studies import Part
 from benchmarks.studies.load import MAX_PROCESSES, actors_writing, after, sample_waits
 from benchmarks.tapes import vector_tape
+from benchmarks.targets import Target
 from benchmarks.trial import Entry
 from benchmarks.workloads import WORKLOADS
 from replay_client import Actor, Learner
@@ -27,7 +28,7 @@ DRAWS, WRITES = WORKLOADS["vector-prioritized"], WORKLOADS["vector-batches"]
 ROUNDS, SECONDS = 3, 0.75
 
 
-def run() -> Iterator[str]:
+def run() -> Iterator[Part]:
     by_shards = {}
     for workload in (DRAWS, WRITES):
         entries = [Entry("ours", workload, 10**6, {"shards": count}) for count in SHARDS]
@@ -36,10 +37,12 @@ def run() -> Iterator[str]:
     by_size = race([Entry("ours", DRAWS, 10**power) for power in (5, 6, 7)], ROUNDS, SECONDS)
     rows = ([f"{result.entry.steps:,}", *_costs(result)] for result in by_size)
     yield f"### Steps: {DRAWS.title}\n\n{table(['Steps', *COSTS], rows)}"
+    by_actors = dict(_actors())
+    rows = ([str(actors), *_costs(span)] for actors, span in by_actors.items())
     yield (
         f"### Actors: {WORKLOADS['vector-steps'].title}\n\n"
         f"Actors are threads within at most {MAX_PROCESSES} processes, each with its own client. "
-        f"Every step is accounted for.\n\n{table(['Actors', *COSTS], _actors())}"
+        f"Every step is accounted for.\n\n{table(['Actors', *COSTS], rows)}"
     )
     header = ["Bytes an item", "Job", "MB a second", *COSTS]
     sizes = itertools.chain.from_iterable(_item_size(10**power) for power in range(2, 8))
@@ -49,12 +52,19 @@ def run() -> Iterator[str]:
         "### Reading while writing\n\nBlocking prioritized draws of 256, each with an update, "
         f"while actors write step by step.\n\n{table(header, _reading_while_writing())}"
     )
-    yield "### Targets\n\n" + targets(_targets(by_shards[DRAWS]))
+    yield "### Targets\n"
+    yield [*_targets(by_shards[DRAWS], by_actors), _large_items()]
 
 
-def _targets(by_shards: list[Result]) -> Iterator[Target]:
+def _targets(by_shards: list[Result], by_actors: dict[int, Span]) -> Iterator[Target]:
     cost = by_shards[-1].client_us / by_shards[0].client_us
-    yield "A learner's CPU time an item, 8 shards over 1", figure(cost), "at most 3", cost <= 3
+    what = "A learner's CPU time an item, 8 shards over 1"
+    yield Target(what, figure(cost), "at most 3", cost <= 3)
+    for what, kept, least in (
+        ("Rate of draws, 8 shards over 1", by_shards[-1].rate / by_shards[0].rate, 0.6),
+        ("Rate of writes, 256 actors over 1", by_actors[256].rate / by_actors[1].rate, 0.5),
+    ):
+        yield Target(what, figure(kept), f"at least {least}", kept >= least)
 
 
 def _costs(measured: Result | Span) -> list[str]:
@@ -83,7 +93,7 @@ def _straight_line(costs: list[float]) -> np.poly1d:
     return np.poly1d([slope, intercept] if slope > 0 else [np.mean(costs)])
 
 
-def _actors() -> Iterator[list[str]]:
+def _actors() -> Iterator[tuple[int, Span]]:
     # Short episodes let hundreds of threads stop soon after they are told to.
     ours = Ours(WORKLOADS["vector-steps"], vector_tape(episodes=5, length=200), 10**6)
     with ours.resources:
@@ -96,7 +106,7 @@ def _actors() -> Iterator[list[str]]:
             span = dataclasses.replace(
                 meter.read(load.steps), seconds=load.finished - start, client_cpu=load.cpu
             )
-            yield [str(actors), *_costs(span)]
+            yield actors, span
 
 
 def _item_size(size: int) -> list[list[str]]:
@@ -127,6 +137,38 @@ def _item_size(size: int) -> list[list[str]]:
         [f"{size:,}", f"{job}, {count} a call", figure(span.rate * size / 1e6), *_costs(span)]
         for job, span in (("write", writing), ("draw", drawing))
     ]
+
+
+def _large_items() -> Target:
+    rng, capacity, count = np.random.default_rng(0), 2_000, 256
+    items = rng.integers(256, size=(capacity, 100_000), dtype=np.uint8)
+    with (
+        Server([Table(TABLE, capacity=capacity)]) as server,
+        Actor(server.address) as actor,
+        Learner(server.address) as learner,
+    ):
+        for part in np.array_split(np.arange(capacity), 20):
+            actor.insert_batch(TABLE, {"row": part, "bytes": items[part]})
+        actor.flush()
+        batches = iter(learner.batches(TABLE, count))
+        drawn = next(batches).data
+        check_equal(drawn, {"row": drawn["row"], "bytes": items[drawn["row"]]})
+
+        def draw() -> int:
+            return len(next(batches).keys)
+
+        def take() -> int:
+            return len(np.take(items, rng.integers(capacity, size=count), axis=0))
+
+        meter, ratios = Meter(), []
+        for _ in range(ROUNDS):
+            for seconds in (0.25, SECONDS):  # the first uses up what was prefetched
+                drawing = meter.time(draw, learner.flush, seconds)
+            meter.settle()
+            ratios.append(drawing.rate / meter.time(take, lambda: None, SECONDS).rate)
+    kept = float(np.median(ratios))
+    what = "Rate of draws of 100 kB items that don't compress, over np.take's"
+    return Target(what, figure(kept), "at least 0.5", kept >= 0.5)
 
 
 def _reading_while_writing() -> Iterator[list[str]]:

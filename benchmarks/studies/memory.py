@@ -4,30 +4,30 @@ from collections.abc import Iterator
 
 from benchmarks.markdown import figure
 from benchmarks.race import race
-from benchmarks.studies import Target, targets
+from benchmarks.studies import Part
+from benchmarks.targets import Target
 from benchmarks.trial import Entry, Trial
 from benchmarks.workloads import WORKLOADS
 
 TURNOVERS = 10
 
 
-def run() -> Iterator[str]:
-    yield targets(
-        [
-            _million_atari_steps(),
-            _turnover("atari", 200_000),
-            _turnover("vector", 1_000_000),
-            _draws_by_size("vector-uniform"),
-            _draws_by_size("vector-prioritized"),
-        ]
-    )
+def run() -> Iterator[Part]:
+    yield [
+        _million_atari_steps(),
+        _turnover("atari", 200_000),
+        _turnover("vector", 1_000_000),
+        _draws_by_size("vector-uniform"),
+        _draws_by_size("vector-prioritized"),
+    ]
 
 
 def _million_atari_steps() -> Target:
-    steps = 1_000_000
-    [result] = race([Entry("ours", WORKLOADS["atari-memory"], steps)], rounds=0, seconds=0)
-    megabytes = result.setup.bytes_per_step * steps / 1e6
-    return "A million Atari steps", f"{figure(megabytes)} MB", "at most 500 MB", megabytes <= 500
+    workload = WORKLOADS["atari-memory"]
+    [result] = race([Entry("ours", workload, 1_000_000)], rounds=0, seconds=0)
+    megabytes, most = result.setup.bytes_per_step, workload.must_reach
+    measured = f"{figure(megabytes)} MB"
+    return Target("A million Atari steps", measured, f"at most {most} MB", megabytes <= most)
 
 
 def _turnover(tape: str, steps: int) -> Target:
@@ -39,7 +39,7 @@ def _turnover(tape: str, steps: int) -> Target:
             trial.contender.fill()
             trial.span(0.1)
             sizes.append(trial.meter.resident_bytes() / 1e6)
-    return (
+    return Target(
         f"Resident size with {steps:,} {tape} steps, then after each of {TURNOVERS} turnovers",
         ", ".join(map(figure, sizes)) + " MB",
         "never 10% above the first",
@@ -51,7 +51,7 @@ def _draws_by_size(name: str) -> Target:
     workload = WORKLOADS[name]
     small, large = race([Entry("ours", workload, 10**power) for power in (6, 7)], 5, 1)
     cost = small.rate / large.rate
-    return (
+    return Target(
         f"{workload.title}: time from 10 million steps over time from 1 million",
         f"{figure(cost)} ({figure(large.rate)}/s and {figure(small.rate)}/s)",
         "at most 2",

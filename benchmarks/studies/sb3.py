@@ -28,6 +28,7 @@ from benchmarks.chart import COLOURS
 from benchmarks.compare import machine
 from benchmarks.markdown import figure, table
 from benchmarks.tapes import Array
+from benchmarks.targets import Target, exit_if_missed, targets_table
 from replay_server.integrations import sb3
 
 OURS, THEIRS = "replay-server", "Stable-Baselines3's own"
@@ -37,9 +38,10 @@ BUFFERS: dict[str, type[buffers.ReplayBuffer]] = {
 }
 EPISODE_STEPS = 200  # Pendulum's time limit
 EVALUATION_EPISODES = 20
+VECTOR_LOOP = "17 floats: one add, then a sample of 256"
 # Each has an observation space, the adds for each sample, and the batch size.
 LOOPS: dict[str, tuple[gymnasium.spaces.Box, int, int]] = {
-    "17 floats: one add, then a sample of 256": (gymnasium.spaces.Box(-1, 1, (17,)), 1, 256),
+    VECTOR_LOOP: (gymnasium.spaces.Box(-1, 1, (17,)), 1, 256),
     "4 x 84 x 84 bytes: four adds, then a sample of 32": (
         gymnasium.spaces.Box(0, 255, (4, 84, 84), np.uint8),
         4,
@@ -48,18 +50,22 @@ LOOPS: dict[str, tuple[gymnasium.spaces.Box, int, int]] = {
 }
 
 
-def learning(seeds: int, steps: int, chart: Path) -> str:
+def learning(seeds: int, steps: int, chart: Path) -> tuple[str, Target]:
     curves: dict[str, list[list[float]]] = {name: [] for name in BUFFERS}
+    rates: dict[str, list[float]] = {name: [] for name in BUFFERS}
     rows = []
     for seed in range(seeds):
         for name, kind in BUFFERS.items():
             returns, final, rate = train(kind, seed, steps)
             curves[name].append(returns)
+            rates[name].append(rate)
             rows.append([name, str(seed), figure(final), figure(rate)])
             print(f"{name}, seed {seed}: {figure(final)}", file=sys.stderr)
     draw_curves(curves, chart)
     header = ["Buffer", "Seed", f"Mean return of {EVALUATION_EPISODES} greedy episodes", "Steps/s"]
-    return table(header, sorted(rows))
+    kept = statistics.median(rates[OURS]) / statistics.median(rates[THEIRS])
+    what = f"SAC's steps a second, ours over {THEIRS}"
+    return table(header, sorted(rows)), Target(what, figure(kept), "at least 0.93", kept >= 0.93)
 
 
 def train(
@@ -99,8 +105,8 @@ def draw_curves(curves: dict[str, list[list[float]]], path: Path) -> None:
     picture.savefig(path, metadata={"Date": None})
 
 
-def cost(loops: int) -> str:
-    rows = []
+def cost(loops: int) -> tuple[str, Target]:
+    rows, loop_seconds = [], {}
     for title, (space, adds, batch_size) in LOOPS.items():
         for name, kind in BUFFERS.items():
             buffer = kind(10_000, space, gymnasium.spaces.Discrete(4), "cpu")
@@ -110,9 +116,13 @@ def cost(loops: int) -> str:
                 before = _cpu_seconds()
                 times = list(itertools.islice(timed, loops))
                 cpu = (_cpu_seconds() - before) / loops
+            loop_seconds[title, name] = statistics.median(map(sum, times))
             seconds = [*map(statistics.median, zip(*times, strict=True)), cpu]
             rows.append([title, name, *(f"{figure(each * 1e6)} µs" for each in seconds)])
-    return table(["Loop", "Buffer", "One add", "One sample", "CPU time of a loop"], rows)
+    header = ["Loop", "Buffer", "One add", "One sample", "CPU time of a loop"]
+    ratio = loop_seconds[VECTOR_LOOP, OURS] / loop_seconds[VECTOR_LOOP, THEIRS]
+    what = f"Time of an add and a sample of 256, ours over {THEIRS}"
+    return table(header, rows), Target(what, figure(ratio), "at most 3", ratio <= 3)
 
 
 def _cpu_seconds() -> float:
@@ -153,10 +163,16 @@ def main() -> None:
     if options.seeds < 0 or options.steps < EPISODE_STEPS or options.loops < 1:
         parser.error(f"--seeds must be at least 0, --steps {EPISODE_STEPS} and --loops 1")
     torch.set_num_threads(1)
-    print(f"{machine()}.\n\n{cost(options.loops)}", flush=True)
+    text, target = cost(options.loops)
+    print(f"{machine()}.\n\n{text}", flush=True)
+    targets = [target]
     if options.seeds:
         options.chart.parent.mkdir(parents=True, exist_ok=True)
-        print(learning(options.seeds, options.steps, options.chart))
+        text, target = learning(options.seeds, options.steps, options.chart)
+        print(text)
+        targets.append(target)
+    print(targets_table(targets))
+    exit_if_missed(targets)
 
 
 if __name__ == "__main__":

@@ -4,15 +4,22 @@ import itertools
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from benchmarks import __main__ as command
 from benchmarks import checks
 from benchmarks.checks import WrongResultError
+from benchmarks.meter import Span
+from benchmarks.race import Result
+from benchmarks.report import LABELS, Report
 from benchmarks.studies import crowd
 from benchmarks.tapes import vector_tape
+from benchmarks.targets import Target
+from benchmarks.trial import Entry, Setup
+from benchmarks.workloads import TABLE_STEPS, WORKLOADS
+from tests.support import ROOT, assert_names
 
 TAPE = vector_tape(episodes=3, length=200)
 STEPS = np.array([0, 1, 199, 200, 345, 599])
@@ -68,15 +75,80 @@ def test_repeated_batches_lost_steps_and_ignored_updates_are_caught():
         checks.check_favoured(STEPS[:2], itertools.repeat(STEPS))
 
 
+def result(contender, workload, rates=(), bytes_per_step=0):
+    entry = Entry(contender, WORKLOADS[workload], TABLE_STEPS)
+    spans = [Span(rate, seconds=1, client_cpu=1, server_cpu=1) for rate in rates]
+    return Result(entry, Setup("1", {}, bytes_per_step), spans, idle=spans)
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path):
+    """Runs the command on given results, and returns its complaint."""
+
+    def run(results, skipped=()):
+        report = Report(results, [], dict(skipped))
+        monkeypatch.setattr(command, "compare", lambda *_: report)
+        monkeypatch.setattr(command, "draw_chart", lambda *_: None)
+        monkeypatch.setattr(sys, "argv", ["benchmarks", "--out", str(tmp_path)])
+        try:
+            command.main()
+        except SystemExit as ending:
+            return ending.code
+
+    return run
+
+
+@pytest.mark.parametrize("rival", ["reverb", "cpprb", "released"])
+def test_a_median_below_its_target_fails_the_run_by_name(bench, rival):
+    name = "vector-prioritized"
+    workload = WORKLOADS[name]
+    least = {"reverb": workload.must_reach, "cpprb": workload.cpprb_targets[0], "released": 0.9}
+
+    def race(median):
+        ours = result("ours", name, [1, median, 10**9])
+        return bench({name: {"ours": ours, rival: result(rival, name, [1000] * 3)}})
+
+    assert race(1000 * least[rival] + 1) is None
+    assert_names(race(1000 * least[rival] - 1), workload.title, LABELS[rival])
+
+
+def test_too_much_memory_fails_the_run_by_name(bench):
+    name = "atari-memory"
+    most = WORKLOADS[name].must_reach
+
+    def race(**sizes):
+        return bench({name: {who: result(who, name, (), size) for who, size in sizes.items()}})
+
+    assert race(ours=most) is race(ours=109, released=100) is None
+    assert_names(race(ours=most + 1), "Atari step", most + 1)
+    assert_names(race(ours=111, released=100), "Atari step", LABELS["released"])
+
+
+def test_a_peer_that_cannot_run_fails_the_run(bench):
+    assert_names(bench({}, {"reverb": "it needs Python 3.11"}), "Reverb", "Python 3.11")
+
+
+def test_a_study_names_only_its_misses(monkeypatch, tmp_path):
+    targets = [Target("Speed", "3", "at least 2", True), Target("Wait", "9", "at most 5", False)]
+    monkeypatch.setattr(crowd, "run", lambda: ["Some text", targets])
+    monkeypatch.setattr(sys, "argv", ["benchmarks", "crowd", "--out", str(tmp_path)])
+    with pytest.raises(SystemExit, match=r"^Missed: Wait: 9; wanted at most 5$"):
+        command.main()
+    assert "| Wait | 9 | at most 5 | **fail** |" in (tmp_path / "crowd.md").read_text("utf-8")
+
+
 @pytest.mark.slow
-def test_a_tiny_run_writes_its_figures_and_chart(tmp_path):
+def test_a_tiny_race_with_the_released_commit_writes_its_figures_and_chart(tmp_path):
     workloads = ["vector-steps", "vector-batches", "vector-prioritized"]
-    options = "--contenders ours --rounds 2 --seconds 0.05 --steps 10000"
-    command = [sys.executable, "-m", "benchmarks", *options.split(), "--out", tmp_path]
-    subprocess.run([*command, "--workloads", *workloads], cwd=Path(__file__).parents[2], check=True)
+    options = "--contenders ours released --rounds 2 --seconds 0.05 --steps 10000"
+    line = [sys.executable, "-m", "benchmarks", *options.split(), "--out", tmp_path]
+    done = subprocess.run([*line, "-w", *workloads], cwd=ROOT, capture_output=True, text=True)
+    # Spans this short are noise, so the run may end either way, but must say which.
+    assert done.returncode == ("**fail**" in done.stdout) == ("Missed" in done.stderr), done.stderr
 
     results = json.loads((tmp_path / "comparison.json").read_text())["results"]
-    assert [result["workload"] for result in results] == workloads
+    raced = [(result["workload"], result["entry"]["contender"]) for result in results]
+    assert raced == list(itertools.product(workloads, ["ours", "released"]))
     assert all(len(result["spans"]) == 2 and result["rate"] > 0 for result in results)
     assert "| Vector, written step by step |" in (tmp_path / "comparison.md").read_text("utf-8")
     assert "</svg>" in (tmp_path / "comparison.svg").read_text("utf-8")
@@ -85,6 +157,6 @@ def test_a_tiny_run_writes_its_figures_and_chart(tmp_path):
 @pytest.mark.slow
 def test_a_crowd_of_waiting_actors_is_let_through_and_a_newcomer_is_served():
     """The study raises unless every actor's step arrives. Its times are not judged here."""
-    [report] = crowd.run(actors=1000)
-    assert "1,000 actors connected and 500 waiting" in report
-    assert "A newcomer" in report
+    [[health, newcomer]] = crowd.run(actors=1000)
+    assert "1,000 actors connected and 500 waiting" in health.what
+    assert "A newcomer" in newcomer.what
