@@ -9,6 +9,7 @@ the test's `kind` parameter if it has one. A test that stops or kills shards sta
 """
 
 import contextlib
+import os
 
 import pytest
 
@@ -24,6 +25,8 @@ DRAW_SEED = 7  # Fixed, since a test of frequencies fails by chance on a few see
 def pytest_configure(config):
     config.addinivalue_line("markers", "table(**options): the options of the test's own table")
     config.addinivalue_line("markers", "layouts(*layouts): shard counts, or 'peers', to run on")
+    if os.environ.get("CI"):
+        config.pluginmanager.import_plugin("tests.support.skips")
 
 
 def pytest_terminal_summary(terminalreporter, exitstatus):
