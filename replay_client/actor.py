@@ -10,6 +10,7 @@ from replay_client.errors import InvalidInputError
 from replay_client.weights import fetch
 from replay_client.writing import bulk
 from replay_client.writing.outbox import Outbox
+from replay_client.writing.records import NO_PRIORITY
 from replay_client.writing.single_writer import SingleWriter
 from replay_client.writing.vector_writer import AUTORESET_MODES, VectorWriter
 from replay_client.writing.writer import Writer
@@ -21,21 +22,13 @@ class Actor(Client[Outbox]):
     def insert(self, table: str, item: Any, priority: Any = None) -> None:
         """One item: arrays or scalars, nested in dicts, tuples or lists."""
         outbox = self._outbox(table)
-        if priority is not None:
-            priority = outbox.magnitude(priority)
+        priority = NO_PRIORITY if priority is None else outbox.magnitude(priority)
         if outbox.pack_item is None:
-            outbox.settle_schema(False, lambda: Schema({"item": infer(item, "item")}))
+            outbox.declaration.settle(False, lambda: Schema({"item": infer(item, "item")}))
             assert outbox.pack_item is not None
-        row: list[bytes] = []
+        row: list[Any] = [outbox.items_id, 0, priority]
         outbox.pack_item(item, row)
-        with outbox.lock:
-            outbox.item_rows += row
-            if priority is not None:
-                outbox.priority_stamps.append(outbox.stamp)
-                outbox.priority_values.append(priority)
-            outbox.stamp += 1
-            if outbox.stamp >= outbox.checkpoint_at:
-                outbox.checkpoint()
+        outbox.commit(tuple(row))
 
     def insert_batch(self, table: str, batch: Any, priorities: Any = None) -> None:
         """Many items, as one with a leading axis on every leaf."""

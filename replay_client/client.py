@@ -6,15 +6,13 @@ from types import TracebackType
 from typing import Any, Generic, Self
 
 from replay_client.cluster.addresses import parse_addresses
-from replay_client.cluster.session import Link, Session
+from replay_client.cluster.session import HURRIED_FLUSH, Link, Session
 from replay_client.cluster.shard import Access, check_token
 from replay_client.cluster.tls import TLS, tls_from_environment
 from replay_client.data.spec import TableSpec
 from replay_client.errors import InvalidInputError
 from replay_client.info import TableInfo, table_info
 from replay_client.limits import real_number
-
-_HURRIED_FLUSH = 5.0  # seconds
 
 
 class Client(Generic[Link]):
@@ -77,7 +75,7 @@ class Client(Generic[Link]):
         if kind is None:
             self.close()
         else:  # neither hide that error, nor keep a Ctrl-C waiting
-            self._session.close_or_log(_HURRIED_FLUSH)
+            self._session.close_or_log(HURRIED_FLUSH)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_current"}

@@ -112,8 +112,8 @@ class Learner(Client[Exchange]):
         if exchange is not None and not exchange.attention:
             return exchange
         session = self._session
-        if table in list(session.links):
-            session.links[table].attention = session.closed
+        if exchange is not None and exchange.session is session:  # or this is a forked child
+            exchange.attend()
         return session.link(
             table,
             lambda cluster: Exchange(session, cluster, table, self._seed),

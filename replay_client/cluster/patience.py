@@ -37,6 +37,9 @@ class Patience:
         """How long to sleep before the next check."""
         return min(max(self._timeout - self.waited, 0.005), _TICK)
 
+    def abandon(self) -> None:
+        self.abandoned = True
+
     def check(self, reason: str | Callable[[], str], *, answer_due: bool = False) -> None:
         """Call this while waiting. If only an `answer_due`, a short timeout lets it arrive."""
         if self.abandoned or self._stopped():

@@ -12,6 +12,7 @@ import grpc
 from replay_client.cluster.cluster import Cluster
 from replay_client.cluster.patience import Patience
 from replay_client.cluster.shard import Shard
+from replay_client.cluster.shield import Bell
 from replay_client.errors import InvalidInputError, ReplayError
 from replay_client.limits import MIB
 from replay_client.wire import replay_pb2 as pb
@@ -36,7 +37,10 @@ def refusal_error(refusal: pb.Refusal, prefix: str = "") -> ReplayError:
 
 
 class Stream:
-    """Requests are answered in order, and kept until they are."""
+    """Requests are answered in order, and kept until they are.
+
+    The main thread may `wait` and read. All else is for the sender's jobs.
+    """
 
     def __init__(
         self,
@@ -48,15 +52,20 @@ class Stream:
     ) -> None:
         self._cluster, self.shard, self._method, self._report = cluster, shard, method, report
         self._opening = opening.SerializeToString()
-        # Entered directly: a Ctrl-C in `with condition`, which runs Python, can leave it locked.
-        self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
+        self._lock = threading.Lock()
+        self._changed = Bell()
         self._pending: collections.deque[Request] = collections.deque()
         self._outgoing: queue.SimpleQueue[bytes | None] | None = None
         self._closed = threading.Event()
         self.sent = self._answered = self._bytes = self.unconfirmed = 0
+        self.last_write = 0  # how many requests were sent, up to the last that must not be lost
+        self._call: Any = None
         self.fault: ReplayError | None = None  # why the shard turns this stream away
-        self._thread = threading.Thread(target=self._run, name=f"replay {method}", daemon=True)
+        # Now, since gRPC starts threads for a call, which Python may refuse once the program ends.
+        outgoing = self._dial()
+        self._thread = threading.Thread(
+            target=self._run, args=[outgoing], name=f"replay {method}", daemon=True
+        )
         self._thread.start()
 
     @property
@@ -68,16 +77,16 @@ class Stream:
         with self._lock:
             self._pending.append(request)
             self.sent += 1
+            if request.lasting:
+                self.last_write = self.sent
             self.unconfirmed += request.count
             self._bytes += len(request.lasting) + _REQUEST_OVERHEAD
             if self._outgoing is not None:
                 self._outgoing.put(request.payload)
 
     def confirmed(self, sent: int) -> bool:
-        """Whether nothing is unconfirmed of the first `sent` requests."""
-        with self._lock:
-            waiting = zip(range(self._answered, sent), self._pending, strict=False)
-            return not any(request.lasting for _, request in waiting)
+        """Whether the first `sent` requests are."""
+        return self._answered >= sent
 
     def wait(
         self,
@@ -88,54 +97,63 @@ class Stream:
         among: Sequence["Stream"] = (),
     ) -> None:
         """If the shard stays silent, the error counts what is unconfirmed `among` these."""
-        while True:
-            answered = self._answered
-            if done():
-                return
+        while not done():
             if self.fault:
                 raise self.fault
             unconfirmed = sum(stream.unconfirmed for stream in among or [self])
             patience.check_silent([self.shard], f": {unconfirmed:,} {unit} are unconfirmed")
             patience.check(why)
-            with self._lock:
-                if answered == self._answered:
-                    self._changed.wait(patience.tick)
+            self._changed.wait(done, patience.tick)
 
     def close(self) -> None:
-        """The thread ends once the shard's channel is closed too."""
         self._closed.set()
+        with self._lock:
+            if self._call is not None:
+                self._call.cancel()
 
     def join(self) -> None:
         self._thread.join(timeout=5)
 
-    def _run(self) -> None:
-        pause = 0.02
-        while not self._closed.is_set():
-            outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-            outgoing.put(self._opening)
-            responses: Any = None
+    def _dial(self) -> "queue.SimpleQueue[bytes | None] | None":
+        """Starts a call, and returns what feeds it, unless there are to be no more calls."""
+        outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        outgoing.put(self._opening)
+        with self._lock:
+            if self._closed.is_set():
+                return None
             try:
-                call = self.shard.methods[self._method]
-                responses = call(iter(outgoing.get, None), metadata=self.shard.metadata)
-                self._cluster.adopt(next(responses).spec)
+                method = self.shard.methods[self._method]
+                self._call = method(iter(outgoing.get, None), metadata=self.shard.metadata)
+            except (RuntimeError, ValueError) as error:  # no thread, or no channel any more
+                self.fault = ReplayError(f"what is unconfirmed can't reach {self.shard}: {error}")
+                return None
+        return outgoing
+
+    def _run(self, outgoing: "queue.SimpleQueue[bytes | None] | None") -> None:
+        pause = 0.02
+        while outgoing is not None:
+            call = self._call
+            try:
+                self._cluster.adopt(next(call).spec)
                 pause = 0.02
-                self.shard.open_streams.add(responses)
+                self.shard.open_streams.add(call)
                 self._opened(outgoing)
-                for response in responses:
+                for response in call:
                     self._receive(response)
             except grpc.RpcError as error:
                 # The error is the call itself, which its traceback would keep alive until exit.
                 # Freed then, it waits for ever for a lock that a stopped gRPC thread may hold.
                 error.__traceback__ = None
-                if not responses.cancelled():  # or the shard is known to be lost already
+                if not call.cancelled():  # or the shard is known to be lost already
                     self.fault = self.shard.failed(error)
             except (ValueError, StopIteration):
                 pass  # the channel was closed, or the shard is stopping
-            self.shard.open_streams.discard(responses)
+            self.shard.open_streams.discard(call)
             outgoing.put(None)
             self._broke()
             self._closed.wait(pause)
             pause = min(2 * pause, 0.5)
+            outgoing = self._dial()
 
     def _opened(self, outgoing: "queue.SimpleQueue[bytes | None]") -> None:
         self.fault = None
@@ -156,13 +174,13 @@ class Stream:
             self._answered += 1
             self.unconfirmed -= request.count
             self._bytes -= len(request.lasting) + _REQUEST_OVERHEAD
-            self._changed.notify_all()
+        self._changed.ring()
 
     def _broke(self) -> None:
         with self._lock:
-            self._outgoing = None
+            self._outgoing = self._call = None
             for request in self._pending:
                 if request.answer is not None:
                     request.answer(None)
                 request.payload, request.answer = request.lasting, None
-            self._changed.notify_all()
+        self._changed.ring()

@@ -3,11 +3,11 @@
 import functools
 import itertools
 import queue
-import threading
 import time
 
 import numpy as np
 
+from replay_client import limits
 from replay_client.cluster.cluster import Cluster
 from replay_client.cluster.patience import Patience
 from replay_client.cluster.session import Session
@@ -22,6 +22,8 @@ from replay_client.wire.inserts import write_updates
 _UPDATES_PER_REQUEST = 1 << 17
 _UPDATE_LINGER = 0.04  # seconds
 
+_Answers = queue.SimpleQueue[tuple[int, pb.SampleResponse | None]]  # with the shard's index
+
 
 class Exchange:
     def __init__(
@@ -30,9 +32,9 @@ class Exchange:
         self.session, self.cluster, self._table = session, cluster, table
         self.rng = np.random.default_rng(None if seed is None else [seed, *table.encode()])
         self.attention = False
-        self._lock = threading.Lock()
+        # A call takes effect by one append, which no interrupt can split. The sender empties it.
         self._updates: list[tuple[Array, Array]] = []
-        self._waiting_updates, self._updates_since = 0, 0.0
+        self._waiting_updates, self._updates_since = 0, 0.0  # only to tell when to send
         self._closed = False
         self._warned: set[str] = set()
         self.streams = [
@@ -52,6 +54,18 @@ class Exchange:
     def spec(self) -> TableSpec:
         return self.cluster.tables[self._table]
 
+    def alert(self) -> None:
+        self.attention = True
+
+    def attend(self) -> None:
+        """Call this, if `attention` is set, before any use."""
+        self.attention = False
+        try:
+            self.session.check()
+        except BaseException:
+            self.attention = True
+            raise
+
     def update(self, keys: Array, priorities: Array) -> None:
         """They ride with the next draw, or go by themselves if none comes soon."""
         for start in range(0, len(keys), _UPDATES_PER_REQUEST):
@@ -59,22 +73,24 @@ class Exchange:
                 if stream.full:
                     self._wait(stream, None, self.session.patience())
             piece = slice(start, start + _UPDATES_PER_REQUEST)
-            with self._lock:
-                if self._closed:  # by another thread, while this call was under way
-                    raise ReplayError("the client was closed")
-                if not self._updates:
-                    self._updates_since = time.monotonic()
-                    self.session.wake()
-                self._updates.append((keys[piece], priorities[piece]))
-                self._waiting_updates += len(keys[piece])
-                if self._waiting_updates >= _UPDATES_PER_REQUEST:
-                    self._send({}, None)
+            self._commit((keys[piece], priorities[piece]))
+
+    def _commit(self, update: tuple[Array, Array]) -> None:
+        sender = self.session.sender
+        self._updates.append(update)
+        if self._closed and sender.run(lambda: any(each is update for each in self._updates)):
+            raise ReplayError("the client was closed")  # by another thread, during this call
+        if not self._waiting_updates:
+            self._updates_since = time.monotonic()
+            sender.wake()
+        self._waiting_updates += len(update[0])
+        if self._waiting_updates >= _UPDATES_PER_REQUEST:
+            sender.run(lambda: self._send({}, None))
 
     def ask(self, draws: dict[int, pb.Draw], patience: Patience) -> dict[int, pb.SampleResponse]:
         """The responses by shard. One that is lost meanwhile is left out."""
-        answers: queue.SimpleQueue[tuple[int, pb.SampleResponse | None]] = queue.SimpleQueue()
-        with self._lock:
-            self._send(draws, answers)
+        answers: _Answers = queue.SimpleQueue()
+        self.session.sender.start(lambda: self._send(draws, answers))
         responses, due = {}, set(draws)
         while due:
             try:
@@ -98,50 +114,50 @@ class Exchange:
         return responses
 
     def _send(
-        self,
-        draws: dict[int, pb.Draw],
-        answers: "queue.SimpleQueue[tuple[int, pb.SampleResponse | None]] | None",
+        self, draws: dict[int, pb.Draw], answers: _Answers | None, closing: bool = False
     ) -> None:
-        updates = self._take_updates()
+        was_closed, self._closed = self._closed, self._closed or closing
+        updates = {} if was_closed else self._take_updates()
         for index in updates.keys() | draws.keys():
-            lasting, count = updates.get(index, (b"", 0))
-            request = Request(lasting, lasting, count)
+            *earlier, last = updates.get(index) or [Request(b"", b"", 0)]
             if answers is not None and index in draws:
                 # Messages that are joined end to end parse as one.
-                request.payload += pb.SampleRequest(draw=draws[index]).SerializeToString()
-                request.answer = functools.partial(_deliver, answers, index)
-            self.streams[index].send(request)
+                last.payload += pb.SampleRequest(draw=draws[index]).SerializeToString()
+                last.answer = functools.partial(_deliver, answers, index)
+            for request in (*earlier, last):
+                self.streams[index].send(request)
 
-    def _take_updates(self) -> dict[int, tuple[bytes, int]]:
-        if not self._updates:
+    def _take_updates(self) -> dict[int, list[Request]]:
+        """Each shard's requests: one, unless many threads updated at once."""
+        self._waiting_updates = 0
+        if not (taken := self._updates[:]):
             return {}
-        keys, priorities = map(np.concatenate, zip(*self._updates, strict=True))
-        self._updates, self._waiting_updates = [], 0
+        del self._updates[: len(taken)]
+        keys, priorities = map(np.concatenate, zip(*taken, strict=True))
         bounds = [0, len(keys)]
         if len(self.streams) > 1:
             owners = (keys % len(self.streams)).astype(np.uint16)  # small enough for a radix sort
             order = np.argsort(owners, kind="stable")
             keys, priorities = keys[order], priorities[order]
             bounds = [0, *np.cumsum(np.bincount(owners)).tolist()]
-        requests = {}
+        requests: dict[int, list[Request]] = {}
         for index, (start, stop) in enumerate(itertools.pairwise(bounds)):
-            if start < stop:
-                request = pb.SampleRequest()
-                write_updates(request.updates, keys[start:stop], priorities[start:stop])
-                requests[index] = request.SerializeToString(), stop - start
+            for first in range(start, stop, limits.MAX_REQUEST_STEPS):
+                piece = slice(first, min(first + limits.MAX_REQUEST_STEPS, stop))
+                message = pb.SampleRequest()
+                write_updates(message.updates, keys[piece], priorities[piece])
+                payload = message.SerializeToString()
+                requests.setdefault(index, []).append(Request(payload, payload, piece.stop - first))
         return requests
 
     def tick(self) -> bool:
-        with self._lock:
-            if time.monotonic() - self._updates_since > _UPDATE_LINGER:
-                self._send({}, None)
-            return bool(self._updates)
+        if time.monotonic() - self._updates_since > _UPDATE_LINGER:
+            self._send({}, None)
+        return bool(self._updates) and not self._closed
 
     def flush(self, patience: Patience, closing: bool) -> None:
-        with self._lock:
-            self._send({}, None)
-            self._closed |= closing
-        for stream, sent in [(stream, stream.sent) for stream in self.streams]:
+        self.session.sender.run(lambda: self._send({}, None, closing))
+        for stream, sent in [(stream, stream.last_write) for stream in self.streams]:
             self._wait(stream, sent, patience)
 
     def _wait(self, stream: Stream, sent: int | None, patience: Patience) -> None:
@@ -154,9 +170,5 @@ class Exchange:
         )
 
 
-def _deliver(
-    answers: "queue.SimpleQueue[tuple[int, pb.SampleResponse | None]]",
-    index: int,
-    response: pb.SampleResponse | None,
-) -> None:
+def _deliver(answers: _Answers, index: int, response: pb.SampleResponse | None) -> None:
     answers.put((index, response))

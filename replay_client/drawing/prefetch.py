@@ -8,6 +8,7 @@ from typing import Self
 
 from replay_client.batch import Anneal, Batch
 from replay_client.cluster.patience import Patience
+from replay_client.cluster.shield import Bell
 from replay_client.drawing.assemble import Unweighted
 from replay_client.drawing.sampler import Sampler
 
@@ -48,63 +49,70 @@ class _Fetcher:
         # A round costs a message for each shard, so with more shards it has more of the batches.
         shards = len(sampler.exchange.cluster.shards)
         self._longest_round = max(prefetch - math.ceil(prefetch / max(shards, 2)), 1)
-        self._round = 1
-        self._room = prefetch  # batches that may still be asked for
-        self._threads = 0
+        self._prefetch, self._round = prefetch, 1
+        self._threads = self._asked = 0  # `_asked` counts the batches that are on their way
         self._ready: collections.deque[Unweighted] = collections.deque()
         self._error: Exception | None = None
         self._patience: Patience | None = None  # of the latest round, for its reason
-        # Reentrant, since the collector may call `stop`. Entered directly, as a stream's is.
-        self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
+        # Never taken by the learner's thread, which a Ctrl-C may interrupt: that only pops.
+        self._lock = threading.Lock()
+        self._arrived, self._taken = Bell(), Bell()
         self._stopped = False
 
     def stop(self) -> None:
-        with self._lock:
-            self._stopped = True
-            self._changed.notify_all()
+        self._stopped = True
+        self._arrived.ring()
+        self._taken.ring()
 
     def take(self, timeout: float | None) -> Unweighted:
         self._session.check()
-        with self._lock:
-            if self._stopped:
-                raise StopIteration
-            if not self._ready:
-                self._wait_for_batch(timeout)
-            self._room += 1
-            if self._room >= self._round:
-                self._changed.notify_all()
-            return self._ready.popleft()
+        patience = None
+        while not self._stopped:
+            try:
+                batch = self._ready.popleft()
+            except IndexError:
+                self._wait_for_batch(patience := patience or self._session.patience(timeout))
+                continue
+            if self._has_room():
+                self._taken.ring()
+            return batch
+        raise StopIteration
 
-    def _wait_for_batch(self, timeout: float | None) -> None:
-        patience = self._session.patience(timeout)
-        while not self._ready:
-            if self._stopped:
-                raise StopIteration
-            if self._error is not None:
-                error, self._error = self._error, None
-                raise error
+    def _wait_for_batch(self, patience: Patience) -> None:
+        def news() -> bool:
+            return bool(self._ready or self._error or self._stopped)
+
+        if self._error is not None:
+            error, self._error = self._error, None
+            raise error
+        if self._threads < self._wanted_threads:
+            self._session.sender.run(self._start_threads)
+        self._arrived.wait(news, patience.tick)
+        if not news():
+            patience.check_silent(self._sampler.exchange.cluster.shards)
+            reason = self._patience.reason if self._patience else ""
+            patience.check(reason or "no answer yet from the server", answer_due=not reason)
+
+    def _start_threads(self) -> None:
+        with self._lock:
             while self._threads < self._wanted_threads:
-                self._threads += 1
                 threading.Thread(target=self._run, name="replay prefetch", daemon=True).start()
-            self._changed.wait(patience.tick)
-            if not self._ready and self._error is None:
-                patience.check_silent(self._sampler.exchange.cluster.shards)
-                reason = self._patience.reason if self._patience else ""
-                patience.check(reason or "no answer yet from the server", answer_due=not reason)
+                self._threads += 1
+
+    def _has_room(self) -> bool:
+        return self._asked + len(self._ready) + self._round <= self._prefetch
 
     def _over(self) -> bool:
         return self._stopped or self._session.closed
 
     def _run(self) -> None:
-        while True:
+        while not self._over():
             with self._lock:
-                while self._room < self._round and not self._over():
-                    self._changed.wait(timeout=1)
-                if self._over():
-                    return
-                asked = self._round
-                self._room -= asked
+                asked = self._round if self._has_room() else 0
+                self._asked += asked
+            if not asked:
+                self._taken.wait(lambda: self._has_room() or self._over(), timeout=1)
+                continue
             # Only the learner's own wait logs or gives up: an outage may end before it begins.
             patience = Patience(None, math.inf, self._over, quiet=True)
             self._patience = patience
@@ -115,11 +123,12 @@ class _Fetcher:
                 error = caught
             with self._lock:
                 self._ready += batches
-                self._room += asked - len(batches)
+                self._asked -= asked
                 self._round = self._sampler.fitting(self._longest_round)
-                self._changed.notify_all()
-                if error is not None:
-                    self._error = error
-                    self._threads -= 1
-                    return
-                self._error = None  # the other thread's trouble has passed
+                self._error = error  # None, too: the other thread's trouble has passed
+                self._threads -= error is not None
+            self._arrived.ring()
+            if error is not None:
+                return
+            if self._has_room():
+                self._taken.ring()

@@ -34,12 +34,12 @@ def insert_batch(outbox: Outbox, batch: Any, priorities: Any) -> None:
             return columns, None
         return columns, outbox.spec.magnitudes(priorities, count, "items")
 
-    schema = outbox.known_schema(episodic=False)
+    schema = outbox.declaration.known(episodic=False)
     if schema is None:
         proposal = Schema({"item": infer(batch, "item", batched=True)})
         if not len(checked(proposal)[0][0]):
             return  # an empty batch fixes no schema
-        schema = outbox.settle_schema(False, lambda: proposal)
+        schema = outbox.declaration.settle(False, lambda: proposal)
         for path in _lists_of_alike(schema.parts["item"]):
             log.warning(
                 "%s is a list, so each of its entries is a field, with the batch along its first "
@@ -90,7 +90,7 @@ def insert_episode(outbox: Outbox, episode: Any, priorities: Any) -> None:
         checked(schema)
         return schema
 
-    schema = outbox.settle_schema(True, propose)
+    schema = outbox.declaration.settle(True, propose)
     columns, split = checked(schema), schema.obs_fields
     name = outbox.new_environments(1) << 32
     run = np.array([(0, name, 0, count, ended[-1] or TRUNCATED)], RUN)
@@ -140,23 +140,33 @@ def _leading(nest: Nest, batch: Any) -> int:
 
 
 def _send(outbox: Outbox, steps: Steps) -> None:
-    """`steps` are items or one run, in the caller's memory."""
-    for start in range(0, steps.count, outbox.request_steps):
-        stop = min(start + outbox.request_steps, steps.count)
-        more = stop < steps.count
-        piece = Steps(
-            stop - start,
-            [rows[start : stop + 1].copy() for rows in steps.obs],
-            [rows[start:stop].copy() for rows in steps.rest],
-        )
+    """`steps` are items or one run, in the caller's memory. An error may leave the first pieces."""
+    stop = 0
+    try:
+        for start in range(0, steps.count, outbox.request_steps):
+            if start:
+                outbox.make_room()
+            stop = min(start + outbox.request_steps, steps.count)
+            outbox.commit_steps(_piece(steps, start, stop))
+    except BaseException as error:
         if steps.runs is not None:
-            piece.runs = steps.runs.copy()
-            piece.runs["start"], piece.runs["length"] = start, piece.count
-            piece.runs["ending"] *= not more
-        priorities = None if steps.priorities is None else steps.priorities[start:stop]
-        try:
-            outbox.add(piece, priorities, more=more)
-        except UnavailableError as error:
+            outbox.truncate(steps.runs["episode"].tolist())
+        if isinstance(error, UnavailableError):
             raise UnavailableError(
                 f"{error}. Only the first {stop:,} of this call's {steps.count:,} steps were taken"
             ) from None
+        raise
+
+
+def _piece(steps: Steps, start: int, stop: int) -> Steps:
+    piece = Steps(
+        stop - start,
+        [rows[start : stop + 1].copy() for rows in steps.obs],
+        [rows[start:stop].copy() for rows in steps.rest],
+        priorities=None if steps.priorities is None else steps.priorities[start:stop],
+    )
+    if steps.runs is not None:
+        piece.runs = steps.runs.copy()
+        piece.runs["start"], piece.runs["length"] = start, piece.count
+        piece.runs["ending"] *= stop == steps.count
+    return piece

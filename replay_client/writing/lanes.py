@@ -20,13 +20,15 @@ from replay_client.data.steps import LatePriorities, Steps
 from replay_client.wire import inserts
 from replay_client.wire import replay_pb2 as pb
 from replay_client.wire.schemas import write_schema
+from replay_client.writing.pieces import pieces
 
 _MOVE_AFTER = 2.0  # seconds that an open episode stays with a shard that is down
+_MOST_CUTS = 16_384  # in a request: a shard counts each as up to ten of its list elements
 _MIN_UNCONFIRMED = 256  # steps that an actor may be ahead of a ratio
 
 
 class Lanes:
-    """One stream to each shard, for one table. The caller of `send` holds the outbox's lock."""
+    """One stream to each shard, for one table. Only the sender's jobs may `send`."""
 
     def __init__(
         self,
@@ -52,24 +54,37 @@ class Lanes:
     def _spec(self) -> TableSpec:
         return self._cluster.tables[self._table]
 
-    def send(self, steps: Steps | None, late: LatePriorities | None, cut: list[int]) -> None:
-        """`steps` must have stamps. `cut` names episodes to close as truncated after them."""
+    @property
+    def open_episodes(self) -> list[int]:
+        return list(self._homes)
+
+    def send(self, steps: Steps | None, late: LatePriorities | None, truncated: list[int]) -> None:
+        """Sends steps, which must have stamps, and then truncates the episodes with these names."""
+        *earlier, last = [None] if steps is None else pieces(steps, self._schema)
+        for piece in earlier:
+            self._send_piece(piece, late, [])
+        self._send_piece(last, late, truncated)
+
+    def _send_piece(
+        self, steps: Steps | None, late: LatePriorities | None, truncated: list[int]
+    ) -> None:
         cuts: dict[int, list[int]] = {}
         parts = {}
         if steps is not None:
             parts = self._deal_items(steps) if steps.runs is None else self._deal_runs(steps, cuts)
-        for name in cut:
+        for name in truncated:
             if name in self._homes:
                 cuts.setdefault(self._homes.pop(name), []).append(name)
         for index, stream in enumerate(self.streams):
-            request, part = pb.InsertRequest(cut=cuts.get(index)), parts.get(index)
+            cut, part = cuts.get(index, []), parts.get(index)
+            request = pb.InsertRequest(cut=cut[:_MOST_CUTS])
             has_late = late is not None and self._add_late(request, index, part, late)
             if part is not None:
                 self._add_steps(request, part, keep_stamps=has_late)
-            if part is not None or has_late or request.cut:
-                request.sequence = stream.sent + 1
-                payload = request.SerializeToString()
-                stream.send(Request(payload, payload, request.steps.count))
+            if part is not None or has_late or cut:
+                _send(stream, request)
+            for start in range(_MOST_CUTS, len(cut), _MOST_CUTS):
+                _send(stream, pb.InsertRequest(cut=cut[start : start + _MOST_CUTS]))
 
     def _add_steps(self, request: pb.InsertRequest, steps: Steps, keep_stamps: bool) -> None:
         assert steps.stamps is not None
@@ -115,7 +130,7 @@ class Lanes:
         names, ends = runs["episode"].tolist(), np.cumsum(runs["length"])
         homes: Array = np.array([self._homes.pop(name, -1) for name in names])
         for stream in self.streams:
-            if self._abandons(stream) and (moving := homes == stream.shard.index).any():
+            if self._moves_episodes(stream) and (moving := homes == stream.shard.index).any():
                 cuts[stream.shard.index] = runs["episode"][moving].tolist()
                 homes[moving] = -1
         new = np.flatnonzero(homes < 0)
@@ -134,7 +149,7 @@ class Lanes:
             home: steps.select_runs(by_end[homes[by_end] == home]) for home in set(homes.tolist())
         }
 
-    def _abandons(self, stream: Stream) -> bool:
+    def _moves_episodes(self, stream: Stream) -> bool:
         """Whether open episodes go on elsewhere. An episodic table would have to drop them."""
         since = stream.shard.down_since
         if since is None or self._spec.kind == "episodic" or not self._cluster.live:
@@ -159,7 +174,7 @@ class Lanes:
             self._wait(stream, lambda: self.blocking(by_ratio) is not stream, patience)
 
     def wait_for_confirmation(self, patience: Patience) -> None:
-        for stream, sent in [(stream, stream.sent) for stream in self.streams]:
+        for stream, sent in [(stream, stream.last_write) for stream in self.streams]:
             self._wait(stream, functools.partial(_settled, stream, sent), patience)
 
     def _wait(self, stream: Stream, done: Callable[[], bool], patience: Patience) -> None:
@@ -178,6 +193,12 @@ class Lanes:
         if spec.samples_per_insert and lead > spec.tolerance:
             return f"{reason}: {spec.why_inserts_wait(lead)}"
         return f"{reason}: {shard} is still working on them"
+
+
+def _send(stream: Stream, request: pb.InsertRequest) -> None:
+    request.sequence = stream.sent + 1
+    payload = request.SerializeToString()
+    stream.send(Request(payload, payload, request.steps.count))
 
 
 def _settled(stream: Stream, sent: int) -> bool:

@@ -1,41 +1,42 @@
 """The writer for one environment. `step` is the hottest path that an actor has."""
 
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from replay_client.data.arrays import joined_rows
+from replay_client.data.arrays import Array, joined_rows
+from replay_client.data.schema import Schema
 from replay_client.data.steps import RUN, TERMINATED, TRUNCATED, Steps
 from replay_client.errors import InvalidInputError
 from replay_client.writing.outbox import Outbox
+from replay_client.writing.records import (
+    ENDING,
+    FIELDS,
+    NO_PRIORITY,
+    PRIORITY,
+    Drained,
+    Record,
+    Source,
+)
 from replay_client.writing.writer import Writer, endings, flags
 
 _BOOLS = (bool, np.bool_)
+_ALL = np.ones(1, bool)
 
 
 class SingleWriter(Writer):
     def __init__(self, actor: object, outbox: Outbox, lag: int) -> None:
         super().__init__(actor, outbox, (), lag)
         self._open = False
-        self._name = (self._environment << 32) - 1
-        self._rows: list[bytes] = []  # each staged step's fields, with the observation after it
-        self._stamps: list[int] = []
-        self._runs: list[tuple[int, int, int, int, int]] = []  # as RUN
-        self._first_rows: list[list[bytes]] = []  # each run's first observation
-        # The run in progress began with `_obs`, at this step of its episode and of `_stamps`.
-        self._start = self._mark = 0
 
     def reset(self, obs: Any, mask: Any = None) -> None:
-        if mask is not None and not flags(mask, "mask", ()):
-            return
-        row = self._first_obs(obs, replaces_all=True)
-        outbox = self._outbox
-        with outbox.lock:
-            if self._open and (self._start or len(self._stamps) > self._mark):
-                outbox.seal([self._name])
-            self._obs, self._open, self._start = row, True, 0
-            self._name += 1
-            outbox.sources[self] = None
+        if mask is None or flags(mask, "mask", ()):
+            row = self._packed_obs(obs, replaces_all=True)
+            self._open = False
+            self._commit_reset(row, _ALL)
+            self._open = True
 
     def step(
         self,
@@ -63,63 +64,76 @@ class SingleWriter(Writer):
             ending = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
         else:
             ending = int(endings(terminated, truncated, ()))
-        if priority is not None:
-            priority = outbox.magnitude(priority)
+        priority = NO_PRIORITY if priority is None else outbox.magnitude(priority)
         if self._schema is None:
             self._bind(action, obs, reward, extras)
-        row: list[bytes] = []
+        row: list[Any] = [self._source_id, ending, priority]
         self._pack_obs(obs, row)
         self._pack_action(action, row)
         self._pack_reward(reward, row)
         if extras is not None or self._has_extras:
             self._pack_extras(extras, row)
+        if ending:
+            self._open = False
+        outbox.commit(tuple(row))
 
-        with outbox.lock:
-            stamp = outbox.stamp
-            self._rows += row
-            self._stamps.append(stamp)
-            outbox.stamp = stamp + 1
-            target = self._lagged(stamp) if self._lag else stamp
-            if priority is not None and target is not None:
-                outbox.priority_stamps.append(target)
-                outbox.priority_values.append(priority)
-            if ending:
-                self._end_run(ending)
-                self._open = False
-            if outbox.stamp >= outbox.checkpoint_at:
-                outbox.checkpoint()
+    def _refuse_steps(self) -> None:
+        self._open = False
 
-    def _end_run(self, ending: int) -> None:
-        length = len(self._stamps) - self._mark
-        if length and self._schema is not None:
-            self._runs.append((0, self._name, self._start, length, ending))
-            self._first_rows.append(self._obs)
-            self._obs = self._rows[-len(self._schema.fields) :][: self._schema.obs_fields]
-            self._start += length
-            self._mark += length
+    def _new_source(self, schema: Schema) -> Source:
+        return _SingleSource(schema, self._environment, self._lag)
 
-    def _drain(self) -> Steps | None:
-        self._end_run(0)
-        if not self._runs or self._schema is None:
+
+class _SingleSource(Source):
+    def __init__(self, schema: Schema, environment: int, lag: int) -> None:
+        super().__init__(schema, 1, lag)
+        self._name = (environment << 32) - 1
+        self._stride = FIELDS + len(schema.fields)
+        self._rows: list[Any] = []  # the staged rows, end to end
+        self._stamps: list[int] = []
+        self._runs: list[tuple[int, int, int, int, int]] = []  # as RUN
+        self._first_obs: list[list[bytes]] = []  # of each run
+        self._obs: list[bytes] = []  # what the next action will answer
+        self._length = 0  # of the open episode
+
+    def reset(self, obs: list[bytes], chosen: Array) -> list[int]:
+        names = self.truncate()
+        self._name, self._obs = self._name + 1, obs
+        return names
+
+    def truncate(self) -> list[int]:
+        length, self._length = self._length, 0
+        return [self._name] if length else []
+
+    def stage(self, rows: Iterable[Record], stamp: int) -> int:
+        """Only the last row can have an ending, since a reset must come before another."""
+        self._rows += itertools.chain.from_iterable(rows)
+        count = len(self._rows) // self._stride - len(self._stamps)
+        self._stamps += range(stamp, stamp + count)
+        last, start = self._rows[-self._stride :], self._length
+        if start and self._runs:  # the last run goes on
+            start = self._runs.pop()[2]
+        else:
+            self._first_obs.append(self._obs)
+        self._runs.append((0, self._name, start, self._length + count - start, last[ENDING]))
+        self._obs = last[FIELDS : FIELDS + self.schema.obs_fields]
+        self._length = 0 if last[ENDING] else self._length + count
+        return count
+
+    def drain(self, prioritized: bool) -> Drained | None:
+        if not self._runs:
             return None
-        fields, obs_fields = self._schema.fields, self._schema.obs_fields
-        runs, count = np.array(self._runs, RUN), len(self._stamps)
-        columns = []
-        for number, field in enumerate(fields):
-            parts = self._rows[number :: len(fields)]
-            if number < obs_fields:
+        split, columns = self.schema.obs_fields, []
+        for number, field in enumerate(self.schema.fields):
+            parts = self._rows[FIELDS + number :: self._stride]
+            if number < split:
                 later, parts, done = parts, [], 0
-                for first, run in zip(self._first_rows, self._runs, strict=True):
+                for first, run in zip(self._first_obs, self._runs, strict=True):
                     parts += [first[number], *later[done : done + run[3]]]
                     done += run[3]
             columns.append(joined_rows(parts, len(parts), field.row_bytes))
-        stamps = np.array(self._stamps, np.int64)
-        self._rows, self._stamps, self._runs, self._first_rows, self._mark = [], [], [], [], 0
-        return Steps(count, columns[:obs_fields], columns[obs_fields:], runs, stamps=stamps)
-
-    def _abandon(self) -> list[int]:
-        was_open, self._open = self._open, False
-        return [self._name] if was_open else []
-
-    def _idle(self) -> bool:
-        return not self._open
+        runs, stamps = np.array(self._runs, RUN), np.array(self._stamps, np.int64)
+        steps = Steps(len(stamps), columns[:split], columns[split:], runs, stamps=stamps)
+        given = np.array(self._rows[PRIORITY :: self._stride]) if prioritized else None
+        self._rows, self._stamps, self._runs, self._first_obs = [], [], [], []
+        return Drained(steps, None if given is None else self._lagged(stamps, given))

@@ -1,30 +1,47 @@
 """The writer for a vector environment, with no Python for each environment."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from replay_client.data.arrays import Array, joined_rows
 from replay_client.data.packer import packer
+from replay_client.data.schema import Schema
 from replay_client.data.steps import RUN, TERMINATED, Steps
 from replay_client.errors import InvalidInputError
 from replay_client.writing.outbox import Outbox
-from replay_client.writing.writer import Writer, endings, flags
+from replay_client.writing.records import Drained, Source
+from replay_client.writing.writer import Writer, endings, flags, mixed
 
 AUTORESET_MODES = ("next_step", "same_step", "disabled")
 
 
-class _Call(NamedTuple):
+class _Step(NamedTuple):
     """One `step`. Arrays have an entry for each environment, and never change."""
+
+    seen: list[bytes]  # what the next action will answer
+    after: list[bytes]  # the same, but with final observations
+    rest: list[bytes]
+    stored: Array  # false where the call was no step
+    endings: Array
+    priorities: Array | None
+    starting: Array | None  # where `seen` starts an episode
+    truncating: Array | None  # where an episode ends without this step
+
+
+class _Call(NamedTuple):
+    """A `_Step` in its episodes."""
 
     before: list[bytes]
     after: list[bytes]
     rest: list[bytes]
-    stored: Array  # false where the call was no step
+    stored: Array
     names: Array
     numbers: Array  # of each step in its episode
     endings: Array
+    priorities: Array | None
     stamp: int
 
 
@@ -32,26 +49,25 @@ class VectorWriter(Writer):
     def __init__(self, actor: object, outbox: Outbox, count: int, mode: str, lag: int) -> None:
         super().__init__(actor, outbox, (count,), lag)
         self._mode = mode
-        self._open = np.zeros(count, bool)
-        self._restarting = np.zeros(count, bool)  # the next call will be their reset
-        self._names = (
-            np.arange(count, dtype=np.uint64) + np.uint64(self._environment)
-        ) << np.uint64(32)
-        self._numbers = np.zeros(count, np.int64)
-        self._calls: list[_Call] = []
+        self._nowhere = np.zeros(count, bool)
+        self._refuse_steps()
+
+    def _refuse_steps(self) -> None:
+        # Where an episode is open, and where the next call will be the environment's reset.
+        self._state = self._nowhere, self._nowhere
+
+    def _new_source(self, schema: Schema) -> Source:
+        self._episodes = _VectorSource(schema, self._environment, self._width, self._lag)
+        return self._episodes
 
     def reset(self, obs: Any, mask: Any = None) -> None:
-        chosen = np.ones(self._lead, bool) if mask is None else flags(mask, "mask", self._lead)
-        row = self._first_obs(obs, replaces_all=bool(chosen.all()))
-        outbox = self._outbox
-        with outbox.lock:
-            cut = self._names[chosen & self._open & (self._numbers > 0)].tolist()
-            self._obs = _mixed(chosen, row, self._obs) if self._obs else row
-            self._begin(chosen)
-            self._open, self._restarting = self._open | chosen, self._restarting & ~chosen
-            outbox.sources[self] = None
-            if cut:
-                outbox.seal(cut)
+        # A copy, since the sender reads it later.
+        chosen = ~self._nowhere if mask is None else flags(mask, "mask", self._lead).copy()
+        row = self._packed_obs(obs, replaces_all=bool(chosen.all()))
+        opened, restarting = self._state
+        self._state = opened & ~chosen, restarting & ~chosen
+        self._commit_reset(row, chosen)
+        self._state = opened | chosen, restarting & ~chosen
 
     def step(
         self,
@@ -66,10 +82,10 @@ class VectorWriter(Writer):
         extras: Any = None,
         final_obs: Any = None,
     ) -> None:
-        outbox, stored = self._outbox, self._open
+        outbox, (stored, restarting) = self._outbox, self._state
         if outbox.attention:
             outbox.attend()
-        if not (ready := stored | self._restarting).all():
+        if not (ready := stored | restarting).all():
             raise InvalidInputError(
                 f"no episode is open in environments {np.flatnonzero(~ready)[:20].tolist()}: call "
                 f"writer.reset(obs, mask) first, and with autoreset='disabled' after each ending"
@@ -90,43 +106,24 @@ class VectorWriter(Writer):
         self._pack_reward(reward, rest)
         if extras is not None or self._has_extras:
             self._pack_extras(extras, rest)
-        after, cut = seen, []
+        after, truncating = seen, None
         if any_ended and final_obs is False:
-            after = _mixed(ended, [bytes(len(field)) for field in seen], seen)
+            after = mixed(ended, [bytes(len(field)) for field in seen], seen)
             stored = ~ended | (ending & TERMINATED != 0)
-            cut = self._names[~stored].tolist()
+            truncating = ~stored
         elif any_ended and final_obs is not None:
-            after = _mixed(ended, self._final_rows(final_obs, ended, seen), seen)
+            after = mixed(ended, self._final_rows(final_obs, ended, seen), seen)
 
-        with outbox.lock:
-            stamp = outbox.stamp
-            self._calls.append(
-                _Call(self._obs, after, rest, stored, self._names, self._numbers, ending, stamp)
-            )
-            outbox.stamp += self._width
-            target = self._lagged(stamp) if self._lag else stamp
-            if priority is not None and target is not None:
-                outbox.prioritize(np.arange(target, target + self._width), priority)
-            self._obs, self._numbers = seen, self._numbers + 1
-            if any_ended or self._restarting.any():
-                self._follow_autoreset(ended)
-            if cut:
-                outbox.seal(cut)
-            elif outbox.stamp >= outbox.checkpoint_at:
-                outbox.checkpoint()
-
-    def _follow_autoreset(self, ended: Array) -> None:
+        state, starting = self._state, None
         if self._mode == "same_step":
-            self._begin(ended)
-            return
-        self._begin(self._restarting)
-        self._open = ~ended
-        if self._mode == "next_step":
-            self._restarting = ended
-
-    def _begin(self, chosen: Array) -> None:
-        self._names = self._names + chosen
-        self._numbers = self._numbers * ~chosen
+            starting = ended if any_ended else None
+        elif any_ended or restarting.any():
+            starting = restarting
+            state = ~ended, ended if self._mode == "next_step" else restarting
+            self._refuse_steps()
+        step = _Step(seen, after, rest, stored, ending, priority, starting, truncating)
+        outbox.commit_event(self._episodes, partial(self._episodes.add, step), self._width)
+        self._state = state
 
     def _final_source(self, given: Any, info: Any, ended: Array) -> Any:
         if given is None and isinstance(info, Mapping):
@@ -161,10 +158,54 @@ class VectorWriter(Writer):
                 field[environment * len(row) : (environment + 1) * len(row)] = row
         return [bytes(field) for field in fields]
 
-    def _drain(self) -> Steps | None:
-        calls, self._calls, width = self._calls, [], self._width
-        if not calls or self._schema is None:
+
+class _VectorSource(Source):
+    def __init__(self, schema: Schema, environment: int, width: int, lag: int) -> None:
+        super().__init__(schema, width, lag)
+        self._names = (np.arange(width, dtype=np.uint64) + np.uint64(environment)) << np.uint64(32)
+        self._numbers = np.zeros(width, np.int64)
+        self._obs: list[bytes] = []
+        self._endings: Array = np.zeros(width, np.uint8)  # of the last call
+        self._calls: list[_Call] = []
+
+    def reset(self, obs: list[bytes], chosen: Array) -> list[int]:
+        going = chosen & (self._numbers > 0) & (self._endings == 0)
+        names: list[int] = self._names[going].tolist()
+        self._obs = mixed(chosen, obs, self._obs)
+        self._begin(chosen)
+        return names
+
+    def truncate(self) -> list[int]:
+        return self.reset(self._obs, np.ones(self.width, bool))
+
+    def add(self, step: _Step, stamp: int) -> list[int]:
+        seen, after, rest, stored, ending, priorities, starting, truncating = step
+        names, numbers = self._names, self._numbers
+        self._calls.append(
+            _Call(self._obs, after, rest, stored, names, numbers, ending, priorities, stamp)
+        )
+        self._obs, self._numbers, self._endings = seen, numbers + 1, ending
+        if starting is not None:
+            self._begin(starting)
+        return [] if truncating is None else names[truncating].tolist()
+
+    def _begin(self, chosen: Array) -> None:
+        self._names = self._names + chosen
+        self._numbers = self._numbers * ~chosen
+
+    def drain(self, prioritized: bool) -> Drained | None:
+        calls, self._calls = self._calls, []
+        if not calls:
             return None
+        priorities = None
+        if prioritized:
+            none = np.full(self.width, np.nan)
+            given = [none if call.priorities is None else call.priorities for call in calls]
+            priorities = self._lagged(np.array([c.stamp for c in calls]), np.concatenate(given))
+        return Drained(self._steps(calls), priorities)
+
+    def _steps(self, calls: list[_Call]) -> Steps | None:
+        width = self.width
         by_call = _Call(*zip(*calls, strict=True))  # type: ignore[arg-type]
         environment, call = np.nonzero(np.array(by_call.stored).T)  # each one's steps together
         if not len(call):
@@ -182,7 +223,7 @@ class VectorWriter(Writer):
         starting, which = np.unique(call[firsts], return_inverse=True)
         blocks = [each.after for each in calls] + [calls[n].before for n in starting.tolist()]
         obs_cells = np.insert(cells, firsts, (len(calls) + which) * width + environment[firsts])
-        fields, split = self._schema.fields, self._schema.obs_fields
+        fields, split = self.schema.fields, self.schema.obs_fields
 
         def gather(blocks: list[list[bytes]], cells: Array, first: int) -> list[Array]:
             return [
@@ -194,27 +235,6 @@ class VectorWriter(Writer):
         return Steps(
             len(cells), obs, rest, runs, stamps=np.array(by_call.stamp)[call] + environment
         )
-
-    def _abandon(self) -> list[int]:
-        names: list[int] = self._names[self._open].tolist()
-        self._open = self._restarting = np.zeros(self._lead, bool)
-        return names
-
-    def _idle(self) -> bool:
-        return not (self._open.any() or self._restarting.any())
-
-
-def _mixed(chosen: Array, these: list[bytes], others: list[bytes]) -> list[bytes]:
-    """For each field: the rows of `these` where `chosen`, and elsewhere those of `others`."""
-    if chosen.all():
-        return these
-    mixed = []
-    for new, old in zip(these, others, strict=True):
-        size = len(new) // len(chosen)
-        rows = joined_rows([old], len(chosen), size).copy()
-        rows[chosen] = joined_rows([new], len(chosen), size)[chosen]
-        mixed.append(rows.tobytes())
-    return mixed
 
 
 def _no_final_obs(environment: int) -> InvalidInputError:

@@ -1,35 +1,38 @@
 """What the writers for one environment and for many have in common."""
 
 import abc
-import collections
 from typing import Any
 
 import numpy as np
 
-from replay_client.data.arrays import Array, as_array, dtype_named
+from replay_client.data.arrays import Array, as_array, dtype_named, joined_rows
 from replay_client.data.packer import Packer, packer
 from replay_client.data.schema import Nest, Schema, fields_of, flatten, infer, unflatten
 from replay_client.data.steps import TERMINATED, TRUNCATED
 from replay_client.errors import InvalidInputError
 from replay_client.writing.outbox import Outbox
+from replay_client.writing.records import Source
 
 
 class Writer(abc.ABC):
     """Writes episodes, step by step. `Actor.writer` makes one. A call that raises takes nothing."""
+
+    # A writer checks and packs values. Its episodes are kept by its source, from the first step on.
+    # It counts an episode as ended before it commits the end, and as open after it commits the
+    # start. So an interrupt can only make it ask for a reset, which truncates what was left open.
+    _source: Source | None = None
 
     def __init__(self, actor: object, outbox: Outbox, lead: tuple[int, ...], lag: int) -> None:
         self._actor = actor  # which would close if it were dropped
         self._outbox, self._lead, self._lag = outbox, lead, lag
         self._width = lead[0] if lead else 1
         self._environment = outbox.new_environments(self._width)
-        self._recent: collections.deque[int] = collections.deque(maxlen=lag)  # calls' stamps
         self._schema: Schema | None = None
         # Until the first step there may be no schema, and the first observation stands in for it.
         self._obs_nest: Nest | None = None
-        self._obs: list[bytes] = []  # each field of what the next action will answer
+        self._first_obs: list[bytes] = []
         if lag:
-            with outbox.lock:
-                outbox.lagging.add(self)  # type: ignore[arg-type]
+            outbox.reserve_lag(self, lag * self._width)
 
     @abc.abstractmethod
     def reset(self, obs: Any, mask: Any = None) -> None:
@@ -55,28 +58,23 @@ class Writer(abc.ABC):
         """
 
     def close(self) -> None:
-        """Keeps open episodes as truncated, as closing the actor does."""
-        outbox = self._outbox
-        with outbox.lock:
-            outbox.seal()
-            self._recent.clear()
-            outbox.seal(self._abandon())
-            outbox.sources.pop(self, None)  # type: ignore[call-overload]
+        """Keeps open episodes as truncated, as dropping the writer or closing the actor does."""
+        self._refuse_steps()
+        if self._source is not None:
+            self._outbox.close_source(self._source)
+
+    def __del__(self) -> None:
+        if self._source is not None:
+            self._outbox.close_source(self._source)
 
     @abc.abstractmethod
-    def _abandon(self) -> list[int]:
-        """Forgets the open episodes, whose steps must have been drained. Returns their names."""
+    def _refuse_steps(self) -> None:
+        """Until the next reset."""
 
-    def _awaited(self) -> Array:
-        return (np.array(self._recent, np.int64)[:, None] + np.arange(self._width)).reshape(-1)
+    @abc.abstractmethod
+    def _new_source(self, schema: Schema) -> Source: ...
 
-    def _lagged(self, stamp: int) -> int | None:
-        """Notes this call's stamp. Returns that of the call which its priority is for."""
-        earlier = self._recent[0] if len(self._recent) == self._lag else None
-        self._recent.append(stamp)
-        return earlier
-
-    def _first_obs(self, obs: Any, replaces_all: bool) -> list[bytes]:
+    def _packed_obs(self, obs: Any, replaces_all: bool) -> list[bytes]:
         if self._outbox.attention:
             self._outbox.attend()
         row: list[bytes] = []
@@ -85,11 +83,21 @@ class Writer(abc.ABC):
             return row
         nest = self._obs_nest
         if nest is None or replaces_all:
-            schema = self._outbox.known_schema(episodic=True)
+            schema = self._outbox.declaration.known(episodic=True)
             nest = schema.parts["obs"] if schema else infer(obs, "obs", bool(self._lead))
         packer(nest, self._lead)(obs, row)
         self._obs_nest = nest
         return row
+
+    def _commit_reset(self, row: list[bytes], chosen: Array) -> None:
+        if self._schema is None or self._source is None:
+            self._first_obs = mixed(chosen, row, self._first_obs or row)
+        else:
+            self._start(self._source, row, chosen)
+
+    def _start(self, source: Source, row: list[bytes], chosen: Array) -> None:
+        self._outbox.open_source(source)
+        self._outbox.commit_event(source, lambda stamp: source.reset(row, chosen))
 
     def _bind(self, action: Any, obs: Any, reward: Any, extras: Any) -> None:
         """Learns the schema at the first step, or proposes this step's."""
@@ -106,7 +114,7 @@ class Writer(abc.ABC):
                 flatten(nest, values[name], lead)
             return Schema(parts)
 
-        schema = self._outbox.settle_schema(True, propose)
+        schema = self._outbox.declaration.settle(True, propose)
         self._pack_obs, self._pack_action, self._pack_reward = (
             packer(schema.parts[name], lead) for name in ("obs", "action", "reward")
         )
@@ -116,11 +124,14 @@ class Writer(abc.ABC):
         self._has_extras = "extras" in schema.parts
         arrays = (
             np.frombuffer(data, dtype_named(field.dtype)).reshape(lead + field.shape)
-            for data, field in zip(self._obs, fields_of(first_nest), strict=True)
+            for data, field in zip(self._first_obs, fields_of(first_nest), strict=True)
         )
         row: list[bytes] = []
         self._pack_obs(unflatten(first_nest, arrays), row)
-        self._obs, self._obs_nest, self._schema = row, schema.parts["obs"], schema
+        self._source = self._source or self._new_source(schema)
+        self._source_id = id(self._source)
+        self._start(self._source, row, np.ones(self._width, bool))
+        self._obs_nest, self._schema = schema.parts["obs"], schema
 
 
 def _refuse_extras(value: Any, row: list[bytes]) -> None:
@@ -134,6 +145,19 @@ def _required(pack: Packer) -> Packer:
         pack(value, row)
 
     return pack_required
+
+
+def mixed(chosen: Array, these: list[bytes], others: list[bytes]) -> list[bytes]:
+    """For each field: the rows of `these` where `chosen`, and elsewhere those of `others`."""
+    if chosen.all():
+        return these
+    fields = []
+    for new, old in zip(these, others, strict=True):
+        size = len(new) // len(chosen)
+        rows = joined_rows([old], len(chosen), size).copy()
+        rows[chosen] = joined_rows([new], len(chosen), size)[chosen]
+        fields.append(rows.tobytes())
+    return fields
 
 
 def flags(value: Any, name: str, shape: tuple[int, ...]) -> Array:

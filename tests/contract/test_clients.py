@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+import platform
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -130,41 +131,6 @@ def test_of_racing_first_inserts_exactly_one_schema_wins(server, learner, table)
     assert learner.sample(table, 3, replace=False).data.shape == (3, winner)
 
 
-@pytest.mark.table(kind="prioritized", alpha=1.0, epsilon=0.0)
-def test_a_normal_exit_flushes_inserts_and_updates(server, learner, table):
-    insert = """
-        import sys
-        from replay_client import Actor
-        actor = Actor(sys.argv[1])
-        for value in range(1000):
-            actor.insert(sys.argv[2], value)
-    """
-    run_python(insert, server.address, table)
-    assert learner.info(table).size == 1000
-    update = """
-        import sys
-        from replay_client import Learner
-        learner = Learner(sys.argv[1])
-        batch = next(learner.batches(sys.argv[2], 1))
-        learner.update_priorities(sys.argv[2], batch.keys, [1e15])
-        print(batch.data[0])
-    """
-    favourite = int(run_python(update, server.address, table))
-    assert set(learner.sample(table, 10).data) == {favourite}
-
-
-@pytest.mark.layouts(1)
-def test_an_actor_that_nobody_holds_any_more_still_delivers(server, learner, table):
-    script = """
-        import gc, sys
-        from replay_client import Actor
-        Actor(sys.argv[1]).insert(sys.argv[2], 1)
-        gc.collect()
-    """
-    run_python(script, server.address, table)
-    assert learner.info(table).size == 1
-
-
 @pytest.mark.layouts(1)
 def test_a_closed_client_says_so(actor, learner, table):
     actor.insert(table, 1)
@@ -259,3 +225,22 @@ def test_importing_the_client_loads_only_its_own_few_libraries():
         print(*(name for name in after - before - sys.stdlib_module_names if name[0] != "_"))
     """
     assert set(run_python(script).split()) - {"cython_runtime"} == {"replay_client"}
+
+
+@pytest.mark.layouts(1)
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="asks glibc's allocator")
+def test_a_client_leaves_the_environment_and_the_allocator_alone(server, table):
+    script = """
+        import ctypes, os, sys
+        from replay_client import Actor
+        libc, environment = ctypes.CDLL(None), dict(os.environ)
+        libc.mallinfo.restype = type("Info", (ctypes.Structure,), {"_fields_": [
+            ("before", ctypes.c_int * 3), ("mappings", ctypes.c_int), ("after", ctypes.c_int * 6)
+        ]})
+        with Actor(sys.argv[1]) as actor:
+            actor.insert(sys.argv[2], 0)
+        mappings = libc.mallinfo().mappings
+        libc.malloc(12_000_000)  # by default, a block this large gets a mapping of its own
+        print(libc.mallinfo().mappings - mappings, environment == os.environ)
+    """
+    assert run_python(script, server.address, table) == "1 True\n"

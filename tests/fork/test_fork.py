@@ -78,14 +78,19 @@ writer.step(0, 3.0, 0, True, False)
     assert sorted(learner.sample(table, 3, replace=False).data["next_obs"]) == [1, 2, 3]
 
 
-def test_children_that_need_no_client_are_left_in_peace(server, table):
+def test_children_can_do_without_grpc_or_use_their_own_channel(server, table):
     code = """
-import time
-os.dup2(1, 2)  # gRPC's fork handlers log at each fork, and abort a child now and then
+import grpc, time
+
+def check_health():
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=10)
+
 actor, learner = Actor(address), Learner(address)
 actor.insert(table, 0)
-for _ in zip(range(100), learner.batches(table, 1)):
-    in_child(lambda: time.sleep(0.002))
+for number, _ in zip(range(50), learner.batches(table, 1)):
+    in_child(check_health if number % 10 == 0 else lambda: time.sleep(0.002))
+print(os.environ.get("GRPC_ENABLE_FORK_SUPPORT"))
 """
     environment = {k: v for k, v in os.environ.items() if k != "GRPC_ENABLE_FORK_SUPPORT"}
-    assert run_python(PREAMBLE + code, server.address, table, env=environment) == ""
+    assert run_python(PREAMBLE + code, server.address, table, env=environment) == "None\n"
