@@ -46,12 +46,14 @@ class Client(Generic[Link]):
 
     def _spec(self, table: str) -> TableSpec:
         """For the server's commands. It is not public."""
-        session = self._session
-        return session.cluster(session.patience()).table(table)
+        patience = self._session.patience()
+        return self._session.cluster(patience).table(table, patience)
 
     def tables(self) -> list[str]:
-        session = self._session
-        return list(session.cluster(session.patience()).tables)
+        patience = self._session.patience()
+        cluster = self._session.cluster(patience)
+        cluster.refresh(patience)
+        return list(cluster.tables)
 
     def info(self, table: str) -> TableInfo:
         """The table's counters. They include this client's writes once it has flushed."""

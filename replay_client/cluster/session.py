@@ -85,7 +85,7 @@ class Session(Generic[Link]):
 
     def link(self, table: str, make: Callable[[Cluster], Link], patience: Patience) -> Link:
         cluster = self.cluster(patience)
-        cluster.table(table)
+        cluster.table(table, patience)
 
         def add() -> None:
             if self._closing:

@@ -63,6 +63,7 @@ def test_running_clients_find_a_new_table():
             assert actor.info("old").size == learner.info("old").size == 0
         with Server([Table("old"), Table("new")], port=port):
             actor.insert("new", 7)
+            assert learner.tables() == ["old", "new"]
             actor.flush()
             assert learner.sample("new", 1).data.tolist() == [7]
             with raises_naming(InvalidInputError, "no table 'newer'", "'new'"):
