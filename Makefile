@@ -24,7 +24,7 @@ demo: $(VENV)/extra-demo
 # The tests start hundreds of processes, which would each compile the source where Python is told
 # to write no bytecode.
 test: $(VENV)/extra-test
-	$(BIN)/python -m compileall -q replay_client replay_server tests/support
+	$(BIN)/python -m compileall -q replay_client replay_common replay_server tests/support
 	$(BIN)/pytest -n 2 --dist loadfile -m "not torch and not slow and not netns"
 
 bench: $(VENV)/extra-bench
@@ -38,9 +38,9 @@ lint: $(VENV)/extra-lint $(VENV)/extra-test
 
 # Code from a newer generator refuses to load beside the oldest protobuf that we allow.
 protos: $(PROTOC_VENV)/installed
-	$(PROTOC) -Ireplay_client/wire=protos replay_client/wire/replay.proto
-	$(PYTHON) scripts/private_pool.py $(PROTOS_OUT)/replay_client/wire/replay_pb2.py
-	$(PROTOC) -Ireplay_server/service=protos replay_server/service/standard.proto
+	$(PROTOC) -Ireplay_common/wire=protos replay_common/wire/replay.proto
+	$(PYTHON) scripts/private_pool.py $(PROTOS_OUT)/replay_common/wire/replay_pb2.py
+	$(PROTOC) -Ireplay_server/rpc=protos replay_server/rpc/standard.proto
 
 clean:
 	rm -rf .venv .venv-*

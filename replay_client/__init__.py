@@ -2,18 +2,21 @@
 
 from replay_client.actor import Actor
 from replay_client.batch import Anneal, Batch
-from replay_client.cluster.tls import TLS
-from replay_client.errors import (
+from replay_client.info import ShardInfo, TableInfo
+from replay_client.learner import Learner
+from replay_client.moved import keep_old_names
+from replay_client.writing.writer import Writer
+from replay_common.errors import (
     InvalidInputError,
     ReplayError,
     ReplayTimeoutError,
     UnauthorizedError,
     UnavailableError,
 )
-from replay_client.info import ShardInfo, TableInfo
-from replay_client.learner import Learner
-from replay_client.views import Episodes, Sequences, Transitions
-from replay_client.writing.writer import Writer
+from replay_common.tls import TLS
+from replay_common.views.episodes import Episodes
+from replay_common.views.sequences import Sequences
+from replay_common.views.transitions import Transitions
 
 __all__ = [
     "TLS",
@@ -33,3 +36,5 @@ __all__ = [
     "UnavailableError",
     "Writer",
 ]
+
+keep_old_names()

@@ -3,10 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from replay_client import limits
 from replay_client.client import Client
-from replay_client.data.schema import Schema, infer
-from replay_client.errors import InvalidInputError
 from replay_client.weights import fetch
 from replay_client.writing import bulk
 from replay_client.writing.outbox import Outbox
@@ -14,6 +11,10 @@ from replay_client.writing.records import NO_PRIORITY
 from replay_client.writing.single_writer import SingleWriter
 from replay_client.writing.vector_writer import AUTORESET_MODES, VectorWriter
 from replay_client.writing.writer import Writer
+from replay_common import limits
+from replay_common.errors import InvalidInputError
+from replay_common.nests import infer
+from replay_common.schema import Schema
 
 
 class Actor(Client[Outbox]):
@@ -79,15 +80,15 @@ class Actor(Client[Outbox]):
         floor = (
             0 if newer_than is None else limits.whole_number("newer_than", newer_than, -1, 2**63)
         )
-        patience = self._session.patience(timeout)
-        return fetch(self._session.cluster(patience), max(floor, 0), patience)
+        deadline = self._session.deadline(timeout)
+        return fetch(self._session.cluster(deadline), max(floor, 0), deadline)
 
     def _outbox(self, table: str) -> Outbox:
         outbox = self._current.links.get(table) if type(table) is str else None
         if outbox is None or outbox.attention:
             session = self._session
             outbox = session.link(
-                table, lambda cluster: Outbox(session, cluster, table), session.patience()
+                table, lambda cluster: Outbox(session, cluster, table), session.deadline()
             )
             outbox.attend()
         return outbox

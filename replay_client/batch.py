@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from replay_client.limits import real_number, whole_number
+from replay_common.limits import real_number, whole_number
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, Generic, Self
 
-from replay_client.cluster.addresses import parse_addresses
-from replay_client.cluster.session import HURRIED_FLUSH, Link, Session
-from replay_client.cluster.shard import Access, check_token
-from replay_client.cluster.tls import TLS, tls_from_environment
-from replay_client.data.spec import TableSpec
-from replay_client.errors import InvalidInputError
 from replay_client.info import TableInfo, table_info
-from replay_client.limits import real_number
+from replay_client.session.session import HURRIED_FLUSH, Link, Session
+from replay_common.addresses import parse_addresses
+from replay_common.connection import Access, check_token
+from replay_common.errors import InvalidInputError
+from replay_common.limits import real_number
+from replay_common.settings import TableSpec
+from replay_common.tls import TLS, tls_from_environment
 
 
 class Client(Generic[Link]):
@@ -46,23 +46,23 @@ class Client(Generic[Link]):
 
     def _spec(self, table: str) -> TableSpec:
         """For the server's commands. It is not public."""
-        patience = self._session.patience()
-        return self._session.cluster(patience).table(table, patience)
+        deadline = self._session.deadline()
+        return self._session.cluster(deadline).table(table, deadline)
 
     def tables(self) -> list[str]:
-        patience = self._session.patience()
-        cluster = self._session.cluster(patience)
-        cluster.refresh(patience)
+        deadline = self._session.deadline()
+        cluster = self._session.cluster(deadline)
+        cluster.refresh(deadline)
         return list(cluster.tables)
 
     def info(self, table: str) -> TableInfo:
         """The table's counters. They include this client's writes once it has flushed."""
-        patience = self._session.patience()
-        return table_info(self._session.cluster(patience), table, patience)
+        deadline = self._session.deadline()
+        return table_info(self._session.cluster(deadline), table, deadline)
 
     def flush(self, timeout: float | None = None) -> None:
         """Returns once the shards have confirmed all that this client has written."""
-        self._session.flush(self._session.patience(timeout))
+        self._session.flush(self._session.deadline(timeout))
 
     def close(self) -> None:
         """Closes open episodes as truncated, flushes, and disconnects even if that fails."""

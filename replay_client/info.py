@@ -3,9 +3,9 @@
 import dataclasses
 from dataclasses import dataclass
 
-from replay_client.cluster.cluster import Cluster
-from replay_client.cluster.patience import Patience
-from replay_client.wire import replay_pb2 as pb
+from replay_client.session.cluster import Cluster
+from replay_client.session.deadline import Deadline
+from replay_common.wire import replay_pb2 as pb
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,9 +44,9 @@ class TableInfo(_Counters):
 _COUNTS = [field.name for field in dataclasses.fields(_Counters) if field.name != "waiting"]
 
 
-def table_info(cluster: Cluster, table: str, patience: Patience) -> TableInfo:
-    spec = cluster.table(table, patience)
-    replies = cluster.ask("Info", pb.InfoRequest(table=table), patience)
+def table_info(cluster: Cluster, table: str, deadline: Deadline) -> TableInfo:
+    spec = cluster.table(table, deadline)
+    replies = cluster.ask("Info", pb.InfoRequest(table=table), deadline)
     shards = []
     for shard in cluster.shards:
         reply = replies.get(shard.index) or pb.InfoResponse(capacity=spec.share(shard.index))

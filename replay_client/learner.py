@@ -5,19 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from replay_client import limits
 from replay_client.batch import Anneal, Batch
 from replay_client.client import Client
-from replay_client.cluster.patience import Patience
-from replay_client.cluster.tls import TLS
-from replay_client.data.arrays import as_array
 from replay_client.drawing.exchange import Exchange
 from replay_client.drawing.newest import newest
 from replay_client.drawing.prefetch import Batches
 from replay_client.drawing.sampler import Sampler
-from replay_client.errors import InvalidInputError
-from replay_client.views import View
+from replay_client.session.deadline import Deadline
 from replay_client.weights import publish
+from replay_common import limits
+from replay_common.arrays import as_array
+from replay_common.errors import InvalidInputError
+from replay_common.priorities import checked_priorities
+from replay_common.tls import TLS
+from replay_common.views.view import View
 
 
 class Learner(Client[Exchange]):
@@ -50,9 +51,9 @@ class Learner(Client[Exchange]):
         timeout: float | None = None,
     ) -> Batch:
         """One batch, which reflects every update that this learner has made."""
-        patience, beta = self._session.patience(timeout), _checked_beta(beta)
-        sampler = self._sampler(table, batch_size, view, replace, patience)
-        return sampler.draw(1, patience)[0].weighted(beta)
+        deadline, beta = self._session.deadline(timeout), _checked_beta(beta)
+        sampler = self._sampler(table, batch_size, view, replace, deadline)
+        return sampler.draw(1, deadline)[0].weighted(beta)
 
     def batches(
         self,
@@ -66,9 +67,9 @@ class Learner(Client[Exchange]):
         timeout: float | None = None,
     ) -> Iterator[Batch]:
         """Endless batches, never more than `prefetch` ahead. `timeout` is for each one."""
-        patience, beta = self._session.patience(timeout), _checked_beta(beta)
+        deadline, beta = self._session.deadline(timeout), _checked_beta(beta)
         prefetch = limits.whole_number("prefetch", prefetch, 1)
-        sampler = self._sampler(table, batch_size, view, replace, patience)
+        sampler = self._sampler(table, batch_size, view, replace, deadline)
         return Batches(self, sampler, beta, prefetch, timeout)
 
     def update_priorities(self, table: str, keys: Any, priorities: Any) -> None:
@@ -85,29 +86,29 @@ class Learner(Client[Exchange]):
                 f"keys: expected int64, got {given.dtype}, which has cut them short "
                 f"(as JAX does): keep batch.keys in NumPy"
             )
-        magnitudes = exchange.spec.magnitudes(priorities, len(given), "keys")
+        magnitudes = checked_priorities(priorities, len(given), "keys", exchange.spec.max_priority)
         exchange.update(given.astype(np.int64), magnitudes)
 
     def last(self, table: str, timeout: float | None = None) -> Any:
         """The newest item or one-step transition, without a batch axis. It is not a draw."""
-        patience = self._session.patience(timeout)
-        return newest(self._session.cluster(patience), table, patience)
+        deadline = self._session.deadline(timeout)
+        return newest(self._session.cluster(deadline), table, deadline)
 
     def publish(self, weights: Any) -> int:
         """Makes nested arrays, such as a `state_dict`, what `Actor.weights` gives.
 
         Returns their version once shards hold them. Versions rise, but not by ones.
         """
-        patience = self._session.patience()
-        return publish(self._session.cluster(patience), weights, patience)
+        deadline = self._session.deadline()
+        return publish(self._session.cluster(deadline), weights, deadline)
 
     def _sampler(
-        self, table: str, batch_size: int, view: View | None, replace: bool, patience: Patience
+        self, table: str, batch_size: int, view: View | None, replace: bool, deadline: Deadline
     ) -> Sampler:
         batch_size = limits.whole_number("batch_size", batch_size, 1)
-        return Sampler(self._exchange(table, patience), batch_size, view, not replace)
+        return Sampler(self._exchange(table, deadline), batch_size, view, not replace)
 
-    def _exchange(self, table: str, patience: Patience | None) -> Exchange:
+    def _exchange(self, table: str, deadline: Deadline | None) -> Exchange:
         exchange = self._current.links.get(table) if type(table) is str else None
         if exchange is not None and not exchange.attention:
             return exchange
@@ -117,7 +118,7 @@ class Learner(Client[Exchange]):
         return session.link(
             table,
             lambda cluster: Exchange(session, cluster, table, self._seed),
-            patience or session.patience(),
+            deadline or session.deadline(),
         )
 
 

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from replay_client.client import Client
-from replay_client.data.arrays import Array, dtype_named
-from replay_client.data.schema import Schema
-from replay_client.data.steps import Steps
-from replay_client.errors import UnavailableError
-from replay_client.wire import replay_pb2 as pb
-from replay_client.wire.inserts import read_steps
-from replay_client.wire.schemas import read_schema
-from replay_client.wire.tensors import read_vector
+from replay_common.arrays import Array, dtype_named
+from replay_common.errors import UnavailableError
+from replay_common.schema import Schema
+from replay_common.steps import Steps
+from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.inserts import read_steps
+from replay_common.wire.schemas import read_schema
+from replay_common.wire.tensors import read_vector
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,11 @@ class Page:
 def read_pages(client: Client[Any], table: str, shard: int, start: int = 0) -> Iterator[Page]:
     """One shard's steps from number `start` on, as far as they had arrived at the first page."""
     session = client._session
-    cluster = session.cluster(session.patience())
+    cluster = session.cluster(session.deadline())
     plain = dataclasses.replace(cluster.table(table), compression="none")
     request = pb.ReadRequest(table=table, start=start)
     while True:
-        reply = cluster.ask("Read", request, session.patience(), [cluster.shards[shard]])[shard]
+        reply = cluster.ask("Read", request, session.deadline(), [cluster.shards[shard]])[shard]
         if reply.inserted < request.stop:
             raise UnavailableError(
                 f"{cluster.shards[shard]} restarted and lost steps of table {table!r} "
@@ -56,9 +56,9 @@ def read_pages(client: Client[Any], table: str, shard: int, start: int = 0) -> I
         if not reply.HasField("steps"):
             return
         schema = read_schema(reply.schema)
-        steps = read_steps(reply.steps, schema, plain, writer=0, stored=True).steps
+        steps = read_steps(reply.steps, schema, plain, sender=0, trusted=True).steps
         if steps.runs is not None:
-            steps.runs["writer"] = read_vector(reply.writers, "uint64", "writers", len(steps.runs))
+            steps.runs["sender"] = read_vector(reply.writers, "uint64", "writers", len(steps.runs))
         request.start, request.stop = reply.stop, request.stop or reply.inserted
         yield Page(schema, reply.start, steps, request.stop)
 
@@ -66,7 +66,7 @@ def read_pages(client: Client[Any], table: str, shard: int, start: int = 0) -> I
 def table_schema(client: Client[Any], table: str) -> Schema | None:
     """None until the table's first insert."""
     session = client._session
-    cluster = session.cluster(session.patience())
+    cluster = session.cluster(session.deadline())
     request = pb.DeclareRequest(table=cluster.table(table).name)
-    replies = cluster.ask("Declare", request, session.patience()).values()
+    replies = cluster.ask("Declare", request, session.deadline()).values()
     return next((read_schema(each.schema) for each in replies if each.HasField("schema")), None)

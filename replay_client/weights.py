@@ -11,16 +11,16 @@ from typing import Any
 import grpc
 import numpy as np
 
-from replay_client import limits
-from replay_client.cluster.cluster import Cluster
-from replay_client.cluster.patience import Patience
-from replay_client.cluster.shard import Shard, log
-from replay_client.cluster.shield import shielded
-from replay_client.data.arrays import Array, dtype_named
-from replay_client.data.schema import Nest, fields_of, flatten, infer, unflatten
-from replay_client.errors import ReplayError
-from replay_client.wire import replay_pb2 as pb
-from replay_client.wire.weights import read_header, size_of, write_pieces
+from replay_client.session.cluster import Cluster
+from replay_client.session.deadline import Deadline
+from replay_client.session.interrupts import shielded
+from replay_client.session.shard import Shard, log
+from replay_common import limits
+from replay_common.arrays import Array, dtype_named
+from replay_common.errors import ReplayError
+from replay_common.nests import Nest, fields_of, flatten, infer, unflatten
+from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.weights import read_header, size_of, write_pieces
 
 _COPIES = 3
 
@@ -43,23 +43,23 @@ class _Fetched:
 _fetched: weakref.WeakKeyDictionary[Cluster, _Fetched] = weakref.WeakKeyDictionary()
 
 
-def publish(cluster: Cluster, weights: Any, patience: Patience) -> int:
+def publish(cluster: Cluster, weights: Any, deadline: Deadline) -> int:
     nest = infer(weights, "weights", most=limits.MAX_WEIGHTS_FIELDS)
     size_of(nest)
     arrays = flatten(nest, weights)
-    return shielded(lambda: _upload(cluster, nest, arrays, patience), patience)
+    return shielded(lambda: _upload(cluster, nest, arrays, deadline), deadline)
 
 
-def _upload(cluster: Cluster, nest: Nest, arrays: list[Array], patience: Patience) -> int:
+def _upload(cluster: Cluster, nest: Nest, arrays: list[Array], deadline: Deadline) -> int:
     holders: set[int] = set()
-    versions = _versions(cluster, patience)
+    versions = _versions(cluster, deadline)
     # The clock keeps versions rising when the shards have forgotten theirs.
     version = max(max(versions.values()) + 1, time.time_ns() // 1000)
 
     def pieces() -> Iterator[bytes]:
         # An interrupted caller may overwrite its arrays. Shards refuse weights that stop short.
         whole = write_pieces(version, nest, arrays)
-        return itertools.takewhile(lambda _: not patience.abandoned, whole)
+        return itertools.takewhile(lambda _: not deadline.abandoned, whole)
 
     while wanted := [index for index in versions if index not in holders][: _COPIES - len(holders)]:
         calls = {
@@ -76,20 +76,20 @@ def _upload(cluster: Cluster, nest: Nest, arrays: list[Array], patience: Patienc
             else:
                 del versions[shard.index]
         if not versions:
-            patience.check_silent(cluster.shards)
-            versions = _versions(cluster, patience)
+            deadline.check_silent(cluster.shards)
+            versions = _versions(cluster, deadline)
     return version
 
 
-def fetch(cluster: Cluster, newer_than: int, patience: Patience) -> tuple[int, Any]:
+def fetch(cluster: Cluster, newer_than: int, deadline: Deadline) -> tuple[int, Any]:
     while True:
-        versions = _versions(cluster, patience)
+        versions = _versions(cluster, deadline)
         known, newest = _fetched.get(cluster), max(versions.values())
         if newest > max(newer_than, known.version if known else 0):
             holders = [index for index, version in versions.items() if version == newest]
             shard = cluster.shards[holders[time.monotonic_ns() // 1000 % len(holders)]]
-            if (known := shielded(functools.partial(_download, shard), patience)) is None:
-                patience.check(f"{shard} went down while it sent the weights", answer_due=True)
+            if (known := shielded(functools.partial(_download, shard), deadline)) is None:
+                deadline.check(f"{shard} went down while it sent the weights", answer_due=True)
                 continue
             _fetched[cluster] = known
         if known and known.version > newer_than:
@@ -100,12 +100,12 @@ def fetch(cluster: Cluster, newer_than: int, patience: Patience) -> tuple[int, A
             "AwaitWeights",
             dict.fromkeys(versions, request),
             reason if newer_than else "no weights have been published",
-            patience,
+            deadline,
         )
 
 
-def _versions(cluster: Cluster, patience: Patience) -> dict[int, int]:
-    replies = cluster.ask("AwaitWeights", pb.AwaitWeightsRequest(), patience)
+def _versions(cluster: Cluster, deadline: Deadline) -> dict[int, int]:
+    replies = cluster.ask("AwaitWeights", pb.AwaitWeightsRequest(), deadline)
     return {index: reply.version for index, reply in sorted(replies.items())}
 
 

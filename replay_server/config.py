@@ -9,10 +9,12 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
-from replay_client import TLS, InvalidInputError, limits
-from replay_client.data.spec import TableSpec
+from replay_common import limits
+from replay_common.errors import InvalidInputError
+from replay_common.kinds import Kind
+from replay_common.settings import TableSpec
+from replay_common.tls import TLS
 
-Kind = Literal["uniform", "prioritized", "episodic"]
 Fsync = Literal["second", "always", "never"]
 
 _KIND: Kind = "uniform"

@@ -9,8 +9,8 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from replay_client import InvalidInputError, ReplayError
-from replay_client.cluster.addresses import join_address
+from replay_common.addresses import join_address
+from replay_common.errors import InvalidInputError, ReplayError
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")

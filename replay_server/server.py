@@ -9,14 +9,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Self, get_args
 
-from replay_client import TLS, InvalidInputError, ReplayError, limits
-from replay_client.cluster.addresses import join_address, parse_addresses, split_address
-from replay_client.cluster.session import addresses_in_use
-from replay_client.cluster.shard import check_token
-from replay_client.cluster.tls import File, read_pems
+from replay_client import TLS, InvalidInputError, ReplayError
+from replay_client.session.session import addresses_in_use
+from replay_common import limits
+from replay_common.addresses import join_address, parse_addresses, split_address
+from replay_common.connection import check_token
+from replay_common.tls import File, read_pems
 from replay_server import machine
 from replay_server.config import Flag, Fsync, ShardConfig, Table
-from replay_server.launcher import Launcher, log
+from replay_server.process.launcher import Launcher, log
 
 MAX_TABLES = 1024
 _PORT_ATTEMPTS = 3  # a free port can be taken before its shard is up

@@ -37,7 +37,7 @@ def pytest_terminal_summary(terminalreporter, exitstatus):
 def pytest_generate_tests(metafunc):
     if "layout" in metafunc.fixturenames:
         mark = metafunc.definition.get_closest_marker("layouts")
-        # Peers repeat what 3 shards test, and take longer to start.
+        # Gossip repeat what 3 shards test, and take longer to start.
         layouts = [
             pytest.param(layout, marks=pytest.mark.slow if layout == "peers" else ())
             for layout in (mark.args if mark else (1, 3))

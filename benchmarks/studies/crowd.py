@@ -20,7 +20,7 @@ from benchmarks.tapes import Array
 from benchmarks.targets import Target
 from replay_client import Actor, Learner
 from replay_server import Server, Table
-from replay_server.service.standard import HEALTH
+from replay_server.rpc.standard import HEALTH
 
 PROCESSES = 4
 TABLES = [Table("free"), Table("held", samples_per_insert=1, tolerance=1)]

@@ -4,15 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_client import limits
 from replay_client.batch import Anneal, Batch
-from replay_client.data.arrays import Array, dtype_named, ranges
-from replay_client.data.chunks import Chunks
-from replay_client.data.drawn import Drawn, Label
-from replay_client.data.schema import Branch, unflatten
-from replay_client.data.spec import draw_bytes
-from replay_client.errors import ReplayError
-from replay_client.views import Episodes, Transitions, View
+from replay_common.arrays import Array
+from replay_common.chunks import Chunks
+from replay_common.drawn import Drawn
+from replay_common.draws import step_bytes
+from replay_common.errors import ReplayError
+from replay_common.nests import Branch, unflatten
+from replay_common.views.view import View
 
 
 class Unweighted(NamedTuple):
@@ -32,40 +31,31 @@ class Unweighted(NamedTuple):
         return Batch(self.data, self.keys, self.probabilities, weights)
 
 
-def assemble(
-    parts: list[Drawn], order: Array | None, view: View | None, batches: int
-) -> list[Unweighted]:
+def assemble(parts: list[Drawn], order: Array, view: View, batches: int) -> list[Unweighted]:
     """`order` picks the draws from the parts end to end. The results share no memory."""
     drawn = _concatenate(parts)
-    _check_size(drawn, view)
-    if isinstance(view, Episodes):
-        order = np.arange(len(drawn.keys)) if order is None else order
-        drawn.outputs = _shape_episodes(drawn.outputs, order, view.packed)
-    else:
-        drawn.outputs = {label: _picked(rows, order) for label, rows in drawn.outputs.items()}
+    view.check_batch(drawn, step_bytes(drawn.schema))
+    drawn.outputs = view.arrange(drawn.outputs, order)
     drawn.unpack()
-    has_next = isinstance(view, Transitions) or (isinstance(view, Episodes) and view.packed)
-    keys = _picked(drawn.keys, order).reshape(batches, -1)
-    probabilities = _picked(drawn.probabilities, order).reshape(batches, -1)
+    keys = drawn.keys.take(order).reshape(batches, -1)
+    probabilities = drawn.probabilities.take(order).reshape(batches, -1)
     ratios = np.minimum.reduce(probabilities, 1, keepdims=True) / probabilities
     log_weights = [None] * batches if ratios.min() == 1 else np.log(ratios)
-    data = nested(drawn, has_next, batches)
+    data = nested(drawn, view, batches)
     return list(map(Unweighted, data, keys, probabilities, log_weights))
 
 
-def nested(drawn: Drawn, has_next: bool, batches: int | None) -> list[Any]:
+def nested(drawn: Drawn, view: View, batches: int | None) -> list[Any]:
     """The data of each batch; or with None, of the only draw, without a batch axis."""
     schema = drawn.schema
-    nests = schema.parts | {"next_obs": schema.parts["obs"]} if has_next else schema.parts
+    nests = schema.parts | dict.fromkeys(view.observation_names, schema.parts["obs"])
     columns: dict[str, list[Any]] = {name: [] for name in nests}  # some may have no fields
     for (name, number), array in drawn.outputs.items():
         lead = (len(array),) if batches is None else (batches, len(array) // batches)
         if number is None:
             array = array.reshape(lead + array.shape[1:])
         else:
-            field = schema.fields[number]
-            shape = lead + array.shape[1:-1] + field.shape
-            array = np.ndarray(shape, dtype_named(field.dtype), array)
+            array = schema.fields[number].decode(array, lead + array.shape[1:-1])
         columns.setdefault(name, []).append(array if batches else [array[0, ...].copy()])
     values = {
         name: [unflatten(nest, (each[n] for each in arrays)) for n in range(batches or 1)]
@@ -76,29 +66,6 @@ def nested(drawn: Drawn, has_next: bool, batches: int | None) -> list[Any]:
     if not schema.episodic:
         return list(values["item"])
     return [{name: each[n] for name, each in values.items()} for n in range(batches or 1)]
-
-
-def _check_size(drawn: Drawn, view: View | None) -> None:
-    """Each shard has checked its own part alone, and before any padding."""
-    schema, what, steps = drawn.schema, "bytes in one batch", len(drawn.keys)
-    step_bytes = draw_bytes(view, schema)
-    if isinstance(view, Episodes):
-        lengths = drawn.outputs["length", None]
-        if view.packed:
-            steps = int(lengths.sum())
-            step_bytes += sum(field.row_bytes for field in schema.fields[: schema.obs_fields])
-        else:
-            steps *= int(lengths.max()) + 1
-            step_bytes += 3  # the mask and the two flags
-            what += (
-                f", with each episode padded to {lengths.max():,} steps "
-                f"(Episodes(packed=True) adds no padding)"
-            )
-    limits.within(what, steps * step_bytes, limits.MAX_BATCH_BYTES)
-
-
-def _picked(array: Array, order: Array | None) -> Array:
-    return array.copy() if order is None else array.take(order, axis=0)
 
 
 def _concatenate(parts: list[Drawn]) -> Drawn:
@@ -126,28 +93,3 @@ def _concatenate(parts: list[Drawn]) -> Drawn:
         np.concatenate([part.keys for part in parts]),
         np.concatenate([part.probabilities for part in parts]),
     )
-
-
-def _shape_episodes(outputs: dict[Label, Array], order: Array, packed: bool) -> dict[Label, Array]:
-    """From episodes end to end, in which `obs` has a row more for each."""
-    lengths = outputs.pop(("length", None))
-    firsts, lengths = (np.cumsum(lengths) - lengths)[order], lengths[order]
-    steps = ranges(firsts, lengths)
-    shaped: dict[Label, Array] = {}
-    if packed:
-        before = ranges(firsts + order, lengths)
-        for (name, number), rows in outputs.items():
-            shaped[name, number] = rows.take(before if name == "obs" else steps, axis=0)
-            if name == "obs":
-                shaped["next_obs", number] = rows.take(before + 1, axis=0)
-    else:
-        seen = np.arange(lengths.max() + 1) <= lengths[:, None]  # [batch, time + 1]
-        mask = seen[:, 1:].copy()
-        observations = ranges(firsts + order, lengths + 1)
-        for (name, number), rows in outputs.items():
-            real, picks = (seen, observations) if name == "obs" else (mask, steps)
-            shaped[name, number] = np.zeros(real.shape + rows.shape[1:], rows.dtype)
-            shaped[name, number][real] = rows.take(picks, axis=0)
-        shaped["mask", None] = mask
-    shaped["length", None] = lengths
-    return shaped

@@ -7,17 +7,17 @@ import time
 
 import numpy as np
 
-from replay_client import limits
-from replay_client.cluster.cluster import Cluster
-from replay_client.cluster.patience import Patience
-from replay_client.cluster.session import Session
-from replay_client.cluster.shard import log
-from replay_client.cluster.stream import Request, Stream, refusal_error
-from replay_client.data.arrays import Array
-from replay_client.data.spec import TableSpec
-from replay_client.errors import ReplayError
-from replay_client.wire import replay_pb2 as pb
-from replay_client.wire.inserts import write_updates
+from replay_client.session.cluster import Cluster
+from replay_client.session.deadline import Deadline
+from replay_client.session.session import Session
+from replay_client.session.shard import log
+from replay_client.session.stream import Request, Stream, refusal_error
+from replay_common import limits
+from replay_common.arrays import Array
+from replay_common.errors import ReplayError
+from replay_common.settings import TableSpec
+from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.inserts import write_updates
 
 _UPDATES_PER_REQUEST = 1 << 17
 _UPDATE_LINGER = 0.04  # seconds
@@ -71,7 +71,7 @@ class Exchange:
         for start in range(0, len(keys), _UPDATES_PER_REQUEST):
             for stream in self.streams:
                 if stream.full:
-                    self._wait(stream, None, self.session.patience())
+                    self._wait(stream, None, self.session.deadline())
             piece = slice(start, start + _UPDATES_PER_REQUEST)
             self._commit((keys[piece], priorities[piece]))
 
@@ -87,17 +87,17 @@ class Exchange:
         if self._waiting_updates >= _UPDATES_PER_REQUEST:
             sender.run(lambda: self._send({}, None))
 
-    def ask(self, draws: dict[int, pb.Draw], patience: Patience) -> dict[int, pb.SampleResponse]:
+    def ask(self, draws: dict[int, pb.Draw], deadline: Deadline) -> dict[int, pb.SampleResponse]:
         """The responses by shard. One that is lost meanwhile is left out."""
         answers: _Answers = queue.SimpleQueue()
         self.session.sender.start(lambda: self._send(draws, answers))
         responses, due = {}, set(draws)
         while due:
             try:
-                index, response = answers.get(timeout=patience.tick)
+                index, response = answers.get(timeout=deadline.tick)
             except queue.Empty:
                 shard = self.cluster.shards[min(due)]
-                patience.check(patience.reason or f"no answer yet from {shard}", answer_due=True)
+                deadline.check(deadline.reason or f"no answer yet from {shard}", answer_due=True)
                 due = {index for index in due if self.cluster.shards[index].up}
                 continue
             due.discard(index)
@@ -155,16 +155,16 @@ class Exchange:
             self._send({}, None)
         return bool(self._updates) and not self._closed
 
-    def flush(self, patience: Patience, closing: bool) -> None:
+    def flush(self, deadline: Deadline, closing: bool) -> None:
         self.session.sender.run(lambda: self._send({}, None, closing))
         for stream, sent in [(stream, stream.last_write) for stream in self.streams]:
-            self._wait(stream, sent, patience)
+            self._wait(stream, sent, deadline)
 
-    def _wait(self, stream: Stream, sent: int | None, patience: Patience) -> None:
+    def _wait(self, stream: Stream, sent: int | None, deadline: Deadline) -> None:
         """Until the first `sent` requests are confirmed or, without it, there is room."""
         stream.wait(
             lambda: not stream.full if sent is None else stream.confirmed(sent),
-            patience,
+            deadline,
             lambda: f"{stream.shard} has yet to confirm {stream.unconfirmed:,} updates",
             "priority updates",
         )

@@ -7,10 +7,10 @@ import weakref
 from typing import Self
 
 from replay_client.batch import Anneal, Batch
-from replay_client.cluster.patience import Patience
-from replay_client.cluster.shield import Bell
 from replay_client.drawing.assemble import Unweighted
 from replay_client.drawing.sampler import Sampler
+from replay_client.session.deadline import Deadline
+from replay_client.session.interrupts import Bell
 
 
 class Batches:
@@ -45,7 +45,7 @@ class _Fetcher:
     def __init__(self, sampler: Sampler, prefetch: int) -> None:
         self._sampler, self._session = sampler, sampler.exchange.session
         # Under a ratio, each round is judged by the counts that the one before it left.
-        self._wanted_threads = 1 if sampler.exchange.spec.samples_per_insert else min(prefetch, 2)
+        self._wanted_threads = 1 if sampler.exchange.spec.ratio else min(prefetch, 2)
         # A round costs a message for each shard, so with more shards it has more of the batches.
         shards = len(sampler.exchange.cluster.shards)
         self._longest_round = max(prefetch - math.ceil(prefetch / max(shards, 2)), 1)
@@ -53,7 +53,7 @@ class _Fetcher:
         self._threads = self._asked = 0  # `_asked` counts the batches that are on their way
         self._ready: collections.deque[Unweighted] = collections.deque()
         self._error: Exception | None = None
-        self._patience: Patience | None = None  # of the latest round, for its reason
+        self._deadline: Deadline | None = None  # of the latest round, for its reason
         # Never taken by the learner's thread, which a Ctrl-C may interrupt: that only pops.
         self._lock = threading.Lock()
         self._arrived, self._taken = Bell(), Bell()
@@ -66,19 +66,19 @@ class _Fetcher:
 
     def take(self, timeout: float | None) -> Unweighted:
         self._session.check()
-        patience = None
+        deadline = None
         while not self._stopped:
             try:
                 batch = self._ready.popleft()
             except IndexError:
-                self._wait_for_batch(patience := patience or self._session.patience(timeout))
+                self._wait_for_batch(deadline := deadline or self._session.deadline(timeout))
                 continue
             if self._has_room():
                 self._taken.ring()
             return batch
         raise StopIteration
 
-    def _wait_for_batch(self, patience: Patience) -> None:
+    def _wait_for_batch(self, deadline: Deadline) -> None:
         def news() -> bool:
             return bool(self._ready or self._error or self._stopped)
 
@@ -87,11 +87,11 @@ class _Fetcher:
             raise error
         if self._threads < self._wanted_threads:
             self._session.sender.run(self._start_threads)
-        self._arrived.wait(news, patience.tick)
+        self._arrived.wait(news, deadline.tick)
         if not news():
-            patience.check_silent(self._sampler.exchange.cluster.shards)
-            reason = self._patience.reason if self._patience else ""
-            patience.check(reason or "no answer yet from the server", answer_due=not reason)
+            deadline.check_silent(self._sampler.exchange.cluster.shards)
+            reason = self._deadline.reason if self._deadline else ""
+            deadline.check(reason or "no answer yet from the server", answer_due=not reason)
 
     def _start_threads(self) -> None:
         with self._lock:
@@ -114,11 +114,11 @@ class _Fetcher:
                 self._taken.wait(lambda: self._has_room() or self._over(), timeout=1)
                 continue
             # Only the learner's own wait logs or gives up: an outage may end before it begins.
-            patience = Patience(None, math.inf, self._over, quiet=True)
-            self._patience = patience
+            deadline = Deadline(None, math.inf, self._over, quiet=True)
+            self._deadline = deadline
             batches, error = [], None
             try:
-                batches = self._sampler.draw(asked, patience)
+                batches = self._sampler.draw(asked, deadline)
             except Exception as caught:
                 error = caught
             with self._lock:

@@ -5,17 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from replay_client import limits
-from replay_client.cluster.patience import Patience
-from replay_client.data.arrays import Array
-from replay_client.data.drawn import Drawn
-from replay_client.data.schema import Schema
-from replay_client.data.spec import Shortfall, TableSpec, draw_bytes
 from replay_client.drawing.assemble import Unweighted, assemble
 from replay_client.drawing.exchange import Exchange
-from replay_client.views import Episodes, Sequences, View
-from replay_client.wire import replay_pb2 as pb
-from replay_client.wire.draws import read_drawn, write_view
+from replay_client.session.deadline import Deadline
+from replay_common import limits
+from replay_common.arrays import Array
+from replay_common.drawn import Drawn
+from replay_common.draws import Shortfall, check_draw, resolve_view, shortfall, step_bytes
+from replay_common.schema import Schema
+from replay_common.settings import TableSpec
+from replay_common.views.view import View
+from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.draws import read_drawn, write_view
 
 _ROUND_BYTES = 4 * limits.MIB  # more batches in one round than fit in this gain nothing
 _KEY_AND_CHANCE = 16  # bytes
@@ -38,7 +39,7 @@ class Sampler:
 
     def __post_init__(self) -> None:
         self._cluster = self.exchange.cluster
-        self._spec.check_draw(self.view, self.batch_size, self.distinct)
+        check_draw(self._spec, self.view, self.batch_size, self.distinct)
         self._view = write_view(self.view)
         self._heard: Statuses = {}
         self._schema: Schema | None = None
@@ -47,14 +48,14 @@ class Sampler:
     def _spec(self) -> TableSpec:
         return self.exchange.spec
 
-    def draw(self, most: int, patience: Patience) -> list[Unweighted]:
+    def draw(self, most: int, deadline: Deadline) -> list[Unweighted]:
         """From 1 to `most` batches, which must be `fitting`.
 
         The first call hears fresh masses; later ones use the last.
         """
         alone = len(self._cluster.shards) == 1
         # A ratio must be judged on fresh counts, since other learners draw too.
-        statuses = {} if self._spec.samples_per_insert else self._heard
+        statuses = {} if self._spec.ratio else self._heard
         while True:
             live = [shard.index for shard in self._cluster.live]
             statuses = {index: statuses[index] for index in live if index in statuses}
@@ -62,31 +63,32 @@ class Sampler:
                 for stream in self.exchange.streams:
                     if stream.fault:
                         raise stream.fault
-                patience.check_silent(self._cluster.shards)
-                time.sleep(patience.tick)
+                deadline.check_silent(self._cluster.shards)
+                time.sleep(deadline.tick)
                 continue
             fresh = not statuses
             if alone:  # the shard can judge for itself, which saves a trip
                 batches = self._batches_per_round(most, self._heard)
                 counts = {0: batches * self.batch_size}
-                responses = self._ask(counts, patience, admitted=False)
+                responses = self._ask(counts, deadline, admitted=False)
                 if responses and responses[0].HasField("drawn"):
-                    return self._assemble([read_drawn(responses[0].drawn)], None, batches)
+                    parts = [read_drawn(responses[0].drawn)]
+                    return self._assemble(parts, np.arange(counts[0]), batches)
             elif fresh:
-                responses = self._ask(dict.fromkeys(live, 0), patience, admitted=True)
+                responses = self._ask(dict.fromkeys(live, 0), deadline, admitted=True)
             if alone or fresh:
                 statuses = {index: response.status for index, response in responses.items()}
             if statuses and (shortfall := self._shortfall(statuses)):
                 if alone or fresh:
-                    self._wait(statuses, shortfall, patience)
-            elif statuses and not alone and (drawn := self._split(statuses, live, most, patience)):
+                    self._wait(statuses, shortfall, deadline)
+            elif statuses and not alone and (drawn := self._split(statuses, live, most, deadline)):
                 return drawn
             else:
-                patience.check("the shards keep changing under this draw", answer_due=True)
+                deadline.check("the shards keep changing under this draw", answer_due=True)
             statuses = {}
 
     def _split(
-        self, statuses: Statuses, live: list[int], most: int, patience: Patience
+        self, statuses: Statuses, live: list[int], most: int, deadline: Deadline
     ) -> list[Unweighted] | None:
         """None if a shard could not give its part."""
         shards = sorted(index for index, status in statuses.items() if status.mass > 0)
@@ -100,7 +102,7 @@ class Sampler:
         picks = np.searchsorted(running[:-1], points, side="right").astype(np.uint16)
         wanted = np.bincount(picks, minlength=len(shards)).tolist()
         counts = dict.fromkeys(live, 0) | dict(zip(shards, wanted, strict=True))
-        responses = self._ask(counts, patience, admitted=True)
+        responses = self._ask(counts, deadline, admitted=True)
 
         parts = []
         for index, share in zip(shards, (masses / running[-1]).tolist(), strict=True):
@@ -114,7 +116,7 @@ class Sampler:
         return self._assemble(parts, order, batches)
 
     def _ask(
-        self, counts: dict[int, int], patience: Patience, admitted: bool
+        self, counts: dict[int, int], deadline: Deadline, admitted: bool
     ) -> dict[int, pb.SampleResponse]:
         draws = {
             index: pb.Draw(
@@ -122,7 +124,7 @@ class Sampler:
             )
             for index, count in counts.items()
         }
-        responses = self.exchange.ask(draws, patience)
+        responses = self.exchange.ask(draws, deadline)
         # Copied, since a part of a message keeps all of it alive.
         self._heard = {
             index: pb.Status.FromString(response.status.SerializeToString())
@@ -130,32 +132,32 @@ class Sampler:
         }
         return responses
 
-    def _assemble(self, parts: list[Drawn], order: Array | None, batches: int) -> list[Unweighted]:
+    def _assemble(self, parts: list[Drawn], order: Array, batches: int) -> list[Unweighted]:
         self._schema = parts[0].schema
-        return assemble(parts, order, self._spec.resolve(self.view, self._schema), batches)
+        return assemble(parts, order, resolve_view(self._spec, self.view, self._schema), batches)
 
     def fitting(self, most: int) -> int:
         """How many batches are worth asking for at once, up to `most`."""
         if most == 1 or self._schema is None or self.distinct:
             return 1
-        view = self._spec.resolve(self.view, self._schema)
-        if isinstance(view, Episodes):  # each batch has a length of its own
+        view = resolve_view(self._spec, self.view, self._schema)
+        if view.length_varies:
             return 1
-        batch_bytes = self.batch_size * (draw_bytes(view, self._schema) + _KEY_AND_CHANCE)
+        batch_bytes = self.batch_size * (view.cost(step_bytes(self._schema)) + _KEY_AND_CHANCE)
         return max(min(most, _ROUND_BYTES // batch_bytes), 1)
 
     def _batches_per_round(self, most: int, statuses: Statuses) -> int:
-        if most > 1 and self._spec.samples_per_insert:  # as many as would pass one by one
-            steps = self.batch_size * (self.view.length if isinstance(self.view, Sequences) else 1)
+        if most > 1 and self._spec.ratio:  # as many as would pass one by one
+            steps = self.batch_size * (self.view.steps_per_draw if self.view else 1)
             most = min(most, 1 + int((self._lead(statuses) + self._spec.tolerance) // steps))
         return max(most, 1)
 
     def _lead(self, statuses: Statuses) -> float:
-        if not self._spec.samples_per_insert or not statuses:
+        if not self._spec.ratio or not statuses:
             return 0
         ledgers = np.array([(each.inserted[:], each.sampled[:]) for each in statuses.values()])
         inserted, sampled = ledgers.max(axis=0).sum(axis=1).tolist()
-        return self._spec.lead(inserted, sampled)
+        return self._spec.ratio.lead(inserted, sampled)
 
     def _shortfall(self, statuses: Statuses) -> Shortfall | None:
         spec = self._spec
@@ -165,14 +167,12 @@ class Sampler:
             inserted = max(status.inserted[shard.index] for status in statuses.values())
             size += min(inserted, spec.share(shard.index))
         mass = sum(status.mass for status in statuses.values())
-        shortfall = spec.shortfall(
-            size, mass, self.batch_size * self.distinct, self._lead(statuses)
-        )
-        if shortfall is None:
+        needed = self.batch_size if self.distinct else 0
+        if (short := shortfall(spec, size, mass, needed, self._lead(statuses))) is None:
             return None
-        reason = shortfall.reason
+        reason = short.reason
         full = [index for index, status in statuses.items() if status.full]
-        if shortfall.lacks_data and full:
+        if short.lacks_data and full:
             reason += (
                 f". Shard {full[0]} is full, at its share of {statuses[full[0]].size:,} steps, so "
                 f"more steps there may never end this wait. Ask for less, or raise capacity or "
@@ -181,9 +181,9 @@ class Sampler:
             if self.view is not None and spec.shards > 1:
                 reason += ", or use fewer shards, since an episode lives on one"
         reason += "".join(f"; {shard} is down" for shard in lost[:8])
-        return Shortfall(reason, shortfall.lacks_data)
+        return Shortfall(reason, short.lacks_data)
 
-    def _wait(self, statuses: Statuses, shortfall: Shortfall, patience: Patience) -> None:
+    def _wait(self, statuses: Statuses, shortfall: Shortfall, deadline: Deadline) -> None:
         requests = {
             index: pb.WaitRequest(
                 table=self._spec.name,
@@ -193,6 +193,6 @@ class Sampler:
             )
             for index, status in statuses.items()
         }
-        self._cluster.wait_for_any("Wait", requests, shortfall.reason, patience)
+        self._cluster.wait_for_any("Wait", requests, shortfall.reason, deadline)
         if shortfall.lacks_data:  # a table that is filling changes all the time
-            time.sleep(min(patience.waited / 50, 0.02))
+            time.sleep(min(deadline.waited / 50, 0.02))

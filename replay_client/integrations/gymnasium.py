@@ -7,10 +7,10 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from replay_client import Actor, InvalidInputError, Writer
-from replay_client.data.arrays import Array
-from replay_client.data.schema import Nest, child_path, flatten, infer, leaves, unflatten
 from replay_client.integrations._extras import needs_extra
 from replay_client.writing.writer import flags
+from replay_common.arrays import Array
+from replay_common.nests import Nest, child_path, flatten, infer, leaves, unflatten
 
 with needs_extra("gymnasium"):
     from gymnasium import Env, Space, Wrapper, spaces

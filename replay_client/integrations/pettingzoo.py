@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from replay_client import Actor, InvalidInputError
-from replay_client.data.schema import child_path, infer
 from replay_client.integrations._extras import needs_extra
+from replay_common.nests import child_path, infer
 
 with needs_extra("pettingzoo"):
     from pettingzoo import ParallelEnv  # type: ignore[import-untyped]

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from replay_client import Anneal, Batch, InvalidInputError, Learner, limits
-from replay_client.data.arrays import Array, as_array, name_of
+from replay_client import Anneal, Batch, InvalidInputError, Learner
 from replay_client.integrations._extras import needs_extra
-from replay_client.views import View
+from replay_common import limits
+from replay_common.arrays import Array, as_array, name_of
+from replay_common.views.view import View
 
 with needs_extra("torch"):
     import torch

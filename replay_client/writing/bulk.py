@@ -5,23 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from replay_client import limits
-from replay_client.cluster.shard import log
-from replay_client.data.arrays import Array, as_array, as_rows
-from replay_client.data.schema import (
-    Branch,
-    Nest,
-    Schema,
-    child_path,
-    fields_of,
-    flatten,
-    infer,
-    leaves,
-)
-from replay_client.data.steps import RUN, TRUNCATED, Steps
-from replay_client.errors import InvalidInputError, UnavailableError
+from replay_client.session.shard import log
 from replay_client.writing.outbox import Outbox
 from replay_client.writing.writer import endings
+from replay_common import limits
+from replay_common.arrays import Array, as_array, as_rows
+from replay_common.errors import InvalidInputError, UnavailableError
+from replay_common.nests import Branch, Nest, child_path, fields_of, flatten, infer, leaves
+from replay_common.priorities import checked_priorities
+from replay_common.schema import Schema
+from replay_common.steps import RUN, TRUNCATED, Steps
 
 _EPISODE_KEYS = ("obs", "action", "reward", "terminated", "truncated")
 
@@ -32,7 +25,7 @@ def insert_batch(outbox: Outbox, batch: Any, priorities: Any) -> None:
         columns = [as_rows(array) for array in flatten(schema.parts["item"], batch, (count,))]
         if priorities is None:
             return columns, None
-        return columns, outbox.spec.magnitudes(priorities, count, "items")
+        return columns, checked_priorities(priorities, count, "items", outbox.spec.max_priority)
 
     schema = outbox.declaration.known(episodic=False)
     if schema is None:
@@ -67,9 +60,13 @@ def insert_episode(outbox: Outbox, episode: Any, priorities: Any) -> None:
             f"step {np.flatnonzero(ended)[0]} of {count} is terminated or truncated, "
             f"but only an episode's last step may be: insert one episode at a time"
         )
-    if spec.kind == "episodic" and count > (least := spec.share(spec.shards - 1)):
-        raise InvalidInputError(spec.too_long(count, f"a capacity of {least:,} steps"))
-    magnitudes = None if priorities is None else spec.magnitudes(priorities, count, "steps")
+    if spec.traits.whole_episodes and count > (least := spec.share(spec.shards - 1)):
+        raise spec.too_long(count, f"a capacity of {least:,} steps")
+    magnitudes = (
+        None
+        if priorities is None
+        else checked_priorities(priorities, count, "steps", spec.max_priority)
+    )
     names = [
         name for name in ("obs", "action", "reward", "extras") if episode.get(name) is not None
     ]

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from replay_client.cluster.cluster import Cluster
-from replay_client.cluster.patience import Patience
-from replay_client.data.schema import Schema
-from replay_client.errors import InvalidInputError
-from replay_client.wire import replay_pb2 as pb
-from replay_client.wire.schemas import read_schema, write_schema
+from replay_client.session.cluster import Cluster
+from replay_client.session.deadline import Deadline
+from replay_common.errors import InvalidInputError
+from replay_common.schema import Schema
+from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.schemas import read_schema, write_schema
 
 
 class Declaration:
@@ -17,10 +17,10 @@ class Declaration:
         self,
         cluster: Cluster,
         table: str,
-        patience: Callable[[], Patience],
+        deadline: Callable[[], Deadline],
         agreed: Callable[[Schema, int], None],
     ) -> None:
-        self._cluster, self._table, self._patience, self._agreed = cluster, table, patience, agreed
+        self._cluster, self._table, self._deadline, self._agreed = cluster, table, deadline, agreed
         self._schema: Schema | None = None
         self._turn: int | None = None
 
@@ -28,7 +28,7 @@ class Declaration:
         """The table's schema, if any shard has one yet. It must be of this kind."""
         if self._schema is None:
             request = pb.DeclareRequest(table=self._table, take_turn=self._turn is None)
-            replies = self._cluster.ask("Declare", request, self._patience())
+            replies = self._cluster.ask("Declare", request, self._deadline())
             if self._turn is None:
                 self._turn = replies[min(replies)].turn
             for reply in replies.values():
@@ -49,7 +49,7 @@ class Declaration:
             self._cluster.tables[self._table].check_schema(proposal)
             request = pb.DeclareRequest(table=self._table, proposal=write_schema(proposal))
             decider = self._cluster.shards[:1]
-            self._hear(self._cluster.ask("Declare", request, self._patience(), decider)[0])
+            self._hear(self._cluster.ask("Declare", request, self._deadline(), decider)[0])
         return schema
 
     def _hear(self, reply: pb.DeclareResponse) -> None:

@@ -8,19 +8,19 @@ from collections.abc import Callable
 import grpc
 import numpy as np
 
-from replay_client.cluster.cluster import Cluster
-from replay_client.cluster.patience import Patience
-from replay_client.cluster.shard import Shard
-from replay_client.cluster.shield import shielded
-from replay_client.cluster.stream import Request, Stream
-from replay_client.data.arrays import Array
-from replay_client.data.schema import Schema
-from replay_client.data.spec import TableSpec
-from replay_client.data.steps import LatePriorities, Steps
-from replay_client.wire import inserts
-from replay_client.wire import replay_pb2 as pb
-from replay_client.wire.schemas import write_schema
+from replay_client.session.cluster import Cluster
+from replay_client.session.deadline import Deadline
+from replay_client.session.interrupts import shielded
+from replay_client.session.shard import Shard
+from replay_client.session.stream import Request, Stream
 from replay_client.writing.pieces import pieces
+from replay_common.arrays import Array
+from replay_common.schema import Schema
+from replay_common.settings import TableSpec
+from replay_common.steps import LatePriorities, Steps
+from replay_common.wire import inserts
+from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.schemas import write_schema
 
 _MOVE_AFTER = 2.0  # seconds that an open episode stays with a shard that is down
 _MOST_CUTS = 16_384  # in a request: a shard counts each as up to ten of its list elements
@@ -142,7 +142,7 @@ class Lanes:
         self._homes.update(zip(runs["episode"][going].tolist(), homes[going].tolist(), strict=True))
 
         by_end = np.argsort(stamps[ends - 1])  # the order in which an episodic table takes them
-        in_order = self._spec.kind != "episodic" or (by_end[1:] > by_end[:-1]).all()
+        in_order = not self._spec.traits.whole_episodes or (by_end[1:] > by_end[:-1]).all()
         if in_order and (homes == homes[0]).all():
             return {int(homes[0]): steps}
         return {
@@ -152,7 +152,7 @@ class Lanes:
     def _moves_episodes(self, stream: Stream) -> bool:
         """Whether open episodes go on elsewhere. An episodic table would have to drop them."""
         since = stream.shard.down_since
-        if since is None or self._spec.kind == "episodic" or not self._cluster.live:
+        if since is None or self._spec.traits.whole_episodes or not self._cluster.live:
             return False
         return stream.full or time.monotonic() - since > _MOVE_AFTER
 
@@ -160,26 +160,26 @@ class Lanes:
         """A stream that new steps might go to, and that has no room for them."""
         needed = {shard.index for shard in self._targets()}
         streams = [self.streams[index] for index in needed]
-        if by_ratio and self._spec.samples_per_insert:
+        if by_ratio and self._spec.ratio:
             # By bytes alone, an actor could play on with an old policy for a whole run.
             most = max(self._spec.tolerance / self._spec.samples_per_insert, _MIN_UNCONFIRMED)
             if sum(stream.unconfirmed for stream in streams) > most:
                 return max(streams, key=lambda stream: stream.unconfirmed)
-        if self._spec.kind == "episodic" and len(needed) < len(self.streams):
+        if self._spec.traits.whole_episodes and len(needed) < len(self.streams):
             streams += [self.streams[index] for index in set(self._homes.values()) - needed]
         return next((stream for stream in streams if stream.full or stream.fault), None)
 
-    def wait_for_room(self, patience: Patience, by_ratio: bool) -> None:
+    def wait_for_room(self, deadline: Deadline, by_ratio: bool) -> None:
         while stream := self.blocking(by_ratio):
-            self._wait(stream, lambda: self.blocking(by_ratio) is not stream, patience)
+            self._wait(stream, lambda: self.blocking(by_ratio) is not stream, deadline)
 
-    def wait_for_confirmation(self, patience: Patience) -> None:
+    def wait_for_confirmation(self, deadline: Deadline) -> None:
         for stream, sent in [(stream, stream.last_write) for stream in self.streams]:
-            self._wait(stream, functools.partial(_settled, stream, sent), patience)
+            self._wait(stream, functools.partial(_settled, stream, sent), deadline)
 
-    def _wait(self, stream: Stream, done: Callable[[], bool], patience: Patience) -> None:
+    def _wait(self, stream: Stream, done: Callable[[], bool], deadline: Deadline) -> None:
         explain = functools.partial(self._explain, stream.shard)
-        stream.wait(done, patience, lambda: shielded(explain, patience), "steps", self.streams)
+        stream.wait(done, deadline, lambda: shielded(explain, deadline), "steps", self.streams)
 
     def _explain(self, shard: Shard) -> str:
         spec = self._spec
@@ -190,8 +190,8 @@ class Lanes:
             lead = shard.methods["Info"](request, 1, shard.metadata).lead
         except (grpc.RpcError, ValueError):
             return f"{reason}: {shard} does not answer"
-        if spec.samples_per_insert and lead > spec.tolerance:
-            return f"{reason}: {spec.why_inserts_wait(lead)}"
+        if why := spec.ratio.why_inserts_wait(lead):
+            return f"{reason}: {why}"
         return f"{reason}: {shard} is still working on them"
 
 

@@ -5,22 +5,23 @@ import threading
 import time
 import weakref
 
-from replay_client import limits
-from replay_client.cluster.cluster import Cluster
-from replay_client.cluster.patience import Patience
-from replay_client.cluster.session import Session
-from replay_client.cluster.stream import Stream, refusal_error
-from replay_client.data.packer import Packer, packer
-from replay_client.data.schema import Schema
-from replay_client.data.spec import TableSpec
-from replay_client.data.steps import Steps
-from replay_client.errors import ReplayError
-from replay_client.wire import replay_pb2 as pb
+from replay_client.session.cluster import Cluster
+from replay_client.session.deadline import Deadline
+from replay_client.session.session import Session
+from replay_client.session.stream import Stream, refusal_error
 from replay_client.writing.declaration import Declaration
 from replay_client.writing.lanes import Lanes
 from replay_client.writing.pieces import chunk_rows, request_steps
 from replay_client.writing.records import CLOSE, EVENT, Apply, Record, Source
 from replay_client.writing.sealer import Loose, Sealer
+from replay_common import limits
+from replay_common.errors import ReplayError
+from replay_common.fields import Copier
+from replay_common.priorities import checked_priorities
+from replay_common.schema import Schema
+from replay_common.settings import TableSpec
+from replay_common.steps import Steps
+from replay_common.wire import replay_pb2 as pb
 
 _CHUNK_LINGER = 1.5  # seconds that steps wait for enough others to compress well
 
@@ -30,14 +31,14 @@ class Outbox:
         self._session, self._sender, self._cluster = session, session.sender, cluster
         self._table = table
         self.schema: Schema | None = None
-        self.pack_item: Packer | None = None
+        self.pack_item: Copier | None = None
         self.streams: list[Stream] = []
         self.attention = self._closed = False
         self.request_steps = 1
         self.declaration = Declaration(
             cluster,
             table,
-            session.patience,
+            session.deadline,
             lambda schema, turn: self._sender.run(lambda: self._open(schema, turn)),
         )
         self._records: list[Record] = []
@@ -61,7 +62,7 @@ class Outbox:
             self.attention = False
             self._session.check()
             if self.schema is not None:
-                self._lanes.wait_for_room(self._session.patience(), by_ratio=True)
+                self._lanes.wait_for_room(self._session.deadline(), by_ratio=True)
         except BaseException:
             self.attention = True
             raise
@@ -77,9 +78,9 @@ class Outbox:
         self.streams = self._lanes.streams
         self._loose = Loose(schema)
         self.items_id = id(self._loose)
-        self._sealer = Sealer(self._lanes, self._loose, self.spec.kind == "prioritized")
+        self._sealer = Sealer(self._lanes, self._loose, self.spec.traits.prioritized)
         if not schema.episodic:
-            self.pack_item = packer(schema.parts["item"])
+            self.pack_item = schema.parts["item"].copier()
         self.schema = schema  # last, since callers take it to mean that all else is there
 
     def _refused(self, refusal: pb.Refusal) -> None:
@@ -103,7 +104,7 @@ class Outbox:
     def magnitude(self, priority: object) -> float:
         if type(priority) is float and abs(priority) <= self.spec.max_priority:
             return abs(priority)
-        return float(self.spec.magnitudes(priority, None, "step")[0])
+        return float(checked_priorities(priority, None, "step", self.spec.max_priority)[0])
 
     def commit(self, record: Record, steps: int = 1) -> None:
         self._records.append(record)  # from here on, the call has taken effect
@@ -137,7 +138,7 @@ class Outbox:
         """Call this between the pieces of one call, since a request has one run of an episode."""
         self._sender.run(self._seal)
         # Not by the ratio: the caller may be the thread that has to draw.
-        self._lanes.wait_for_room(self._session.patience(), by_ratio=False)
+        self._lanes.wait_for_room(self._session.deadline(), by_ratio=False)
 
     def _checkpoint(self, record: Record) -> None:
         """Comes at the first record after a seal, and when a request is full."""
@@ -171,7 +172,7 @@ class Outbox:
         self._seal()
         return False
 
-    def flush(self, patience: Patience, closing: bool) -> None:
+    def flush(self, deadline: Deadline, closing: bool) -> None:
         self._sender.run(lambda: self._seal(closing))
         if self.schema is not None:
-            self._lanes.wait_for_confirmation(patience)
+            self._lanes.wait_for_confirmation(deadline)

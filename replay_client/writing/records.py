@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_client.data.arrays import Array
-from replay_client.data.schema import Schema
-from replay_client.data.steps import Steps
+from replay_common.arrays import Array
+from replay_common.schema import Schema
+from replay_common.steps import Steps
 
 Record = tuple[Any, ...]
 Apply = Callable[[int], list[int]]

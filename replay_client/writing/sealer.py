@@ -6,9 +6,6 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from replay_client.data.arrays import Array, joined_rows
-from replay_client.data.schema import Schema
-from replay_client.data.steps import LatePriorities, Steps
 from replay_client.writing.lanes import Lanes
 from replay_client.writing.records import (
     CLOSE,
@@ -20,6 +17,9 @@ from replay_client.writing.records import (
     Record,
     Source,
 )
+from replay_common.arrays import Array, joined_rows
+from replay_common.schema import Schema
+from replay_common.steps import LatePriorities, Steps
 
 _NO_PRIORITIES = np.zeros(0, np.int64), np.zeros(0)
 

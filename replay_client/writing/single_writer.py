@@ -6,10 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from replay_client.data.arrays import Array, joined_rows
-from replay_client.data.schema import Schema
-from replay_client.data.steps import RUN, TERMINATED, TRUNCATED, Steps
-from replay_client.errors import InvalidInputError
 from replay_client.writing.outbox import Outbox
 from replay_client.writing.records import (
     ENDING,
@@ -21,6 +17,10 @@ from replay_client.writing.records import (
     Source,
 )
 from replay_client.writing.writer import Writer, endings, flags
+from replay_common.arrays import Array, joined_rows
+from replay_common.errors import InvalidInputError
+from replay_common.schema import Schema
+from replay_common.steps import RUN, TERMINATED, TRUNCATED, Steps
 
 _BOOLS = (bool, np.bool_)
 _ALL = np.ones(1, bool)

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_client.data.arrays import Array, joined_rows
-from replay_client.data.packer import packer
-from replay_client.data.schema import Schema
-from replay_client.data.steps import RUN, TERMINATED, Steps
-from replay_client.errors import InvalidInputError
 from replay_client.writing.outbox import Outbox
 from replay_client.writing.records import Drained, Source
 from replay_client.writing.writer import Writer, endings, flags, mixed
+from replay_common.arrays import Array, joined_rows
+from replay_common.errors import InvalidInputError
+from replay_common.priorities import checked_priorities
+from replay_common.schema import Schema
+from replay_common.steps import RUN, TERMINATED, Steps
 
 AUTORESET_MODES = ("next_step", "same_step", "disabled")
 
@@ -96,7 +96,9 @@ class VectorWriter(Writer):
         if any_ended or final_obs is not None:
             final_obs = self._final_source(final_obs, info, ended)
         if priority is not None:
-            priority = outbox.spec.magnitudes(priority, self._width, "environments")
+            priority = checked_priorities(
+                priority, self._width, "environments", outbox.spec.max_priority
+            )
         if self._schema is None:
             self._bind(action, obs, reward, extras)
         seen: list[bytes] = []
@@ -149,7 +151,7 @@ class VectorWriter(Writer):
             raise InvalidInputError(
                 f"final_obs: expected {self._width} environments, got {len(final_obs)}"
             )
-        pack, fields = packer(self._obs_nest), [bytearray(len(field)) for field in seen]
+        pack, fields = self._obs_nest.copier(), [bytearray(len(field)) for field in seen]
         for environment in np.flatnonzero(ended).tolist():
             if final_obs[environment] is None:
                 raise _no_final_obs(environment)

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from replay_client.data.arrays import Array, as_array, dtype_named, joined_rows
-from replay_client.data.packer import Packer, packer
-from replay_client.data.schema import Nest, Schema, fields_of, flatten, infer, unflatten
-from replay_client.data.steps import TERMINATED, TRUNCATED
-from replay_client.errors import InvalidInputError
 from replay_client.writing.outbox import Outbox
 from replay_client.writing.records import Source
+from replay_common.arrays import Array, as_array, dtype_named, joined_rows
+from replay_common.errors import InvalidInputError
+from replay_common.fields import Copier
+from replay_common.nests import Nest, fields_of, flatten, infer, unflatten
+from replay_common.schema import Schema
+from replay_common.steps import TERMINATED, TRUNCATED
 
 
 class Writer(abc.ABC):
@@ -85,7 +86,7 @@ class Writer(abc.ABC):
         if nest is None or replaces_all:
             schema = self._outbox.declaration.known(episodic=True)
             nest = schema.parts["obs"] if schema else infer(obs, "obs", bool(self._lead))
-        packer(nest, self._lead)(obs, row)
+        nest.copier(self._lead)(obs, row)
         self._obs_nest = nest
         return row
 
@@ -116,11 +117,11 @@ class Writer(abc.ABC):
 
         schema = self._outbox.declaration.settle(True, propose)
         self._pack_obs, self._pack_action, self._pack_reward = (
-            packer(schema.parts[name], lead) for name in ("obs", "action", "reward")
+            schema.parts[name].copier(lead) for name in ("obs", "action", "reward")
         )
-        self._pack_extras: Packer = _refuse_extras
+        self._pack_extras: Copier = _refuse_extras
         if "extras" in schema.parts:
-            self._pack_extras = _required(packer(schema.parts["extras"], lead))
+            self._pack_extras = _required(schema.parts["extras"].copier(lead))
         self._has_extras = "extras" in schema.parts
         arrays = (
             np.frombuffer(data, dtype_named(field.dtype)).reshape(lead + field.shape)
@@ -138,7 +139,7 @@ def _refuse_extras(value: Any, row: list[bytes]) -> None:
     raise InvalidInputError("extras: the table's first step had none, so no step may have any")
 
 
-def _required(pack: Packer) -> Packer:
+def _required(pack: Copier) -> Copier:
     def pack_required(value: Any, row: list[bytes]) -> None:
         if value is None:
             raise InvalidInputError("extras: the table's first step had some, so every step must")

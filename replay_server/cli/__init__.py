@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from replay_client import ReplayError
-from replay_server.cli.terminal import printable
+from replay_server.tools.terminal import printable
 
 _COMMANDS = {  # each as module.function
     "serve": "serve.serve",

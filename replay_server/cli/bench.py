@@ -6,13 +6,14 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from replay_client import Actor, InvalidInputError, Learner, limits
-from replay_server.bench import Figures, Plan, measure
+from replay_client import Actor, InvalidInputError, Learner
+from replay_common import limits
 from replay_server.cli.options import TlsCa, TlsCert, TlsKey, TokenFile, option
 from replay_server.cli.settings import make_tls, read_token
-from replay_server.cli.terminal import print_grid
 from replay_server.config import Table
 from replay_server.server import Server
+from replay_server.tools.bench import Figures, Plan, measure
+from replay_server.tools.terminal import print_grid
 
 _EMBEDDED_STEPS, _EMBEDDED_BYTES = 1_000_000, 500_000_000
 _HEADINGS = ("steps/s", "MB/s", "client CPU µs/step", "median ms", "99th percentile ms")

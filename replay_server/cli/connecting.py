@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from replay_client import Learner
-from replay_client.cluster.addresses import DEFAULT_PORT
+from replay_common.addresses import DEFAULT_PORT
 from replay_server.cli.options import option
 from replay_server.cli.settings import make_tls, read_token
 

@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from replay_client import ShardInfo, TableInfo
 from replay_server.cli.connecting import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Address, Timeout, connect
 from replay_server.cli.options import TlsCa, TlsCert, TlsKey, TokenFile
-from replay_server.cli.terminal import print_grid, printable
+from replay_server.tools.terminal import print_grid, printable
 
 _COUNTERS = (
     "size",

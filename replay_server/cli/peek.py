@@ -8,15 +8,16 @@ import typer
 from rich.filesize import decimal
 
 from replay_client import InvalidInputError, Learner, ReplayError, TableInfo
-from replay_client.data.schema import Field, Schema
 from replay_client.reading import Page
+from replay_common.fields import Field
+from replay_common.schema import Schema
 from replay_server.cli.connecting import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Address, Timeout, connect
 from replay_server.cli.options import TlsCa, TlsCert, TlsKey, TokenFile
-from replay_server.cli.peeking.episode import recent_clip
-from replay_server.cli.peeking.fields import Summary, values_of
-from replay_server.cli.peeking.frames import as_frames, image_field
-from replay_server.cli.peeking.pages import every_page, holders, spread_pages
-from replay_server.cli.terminal import print_grid, printable
+from replay_server.tools.peek.episode import recent_clip
+from replay_server.tools.peek.fields import Summary, values_of
+from replay_server.tools.peek.frames import as_frames, image_field
+from replay_server.tools.peek.pages import every_page, holders, spread_pages
+from replay_server.tools.terminal import print_grid, printable
 
 
 def peek(
@@ -93,7 +94,7 @@ def _save_episode(
         raise InvalidInputError(f"--gif saves an episode, but table {info.name!r} holds {holds}")
     number = image_field(schema, path)
     try:
-        from replay_server.cli.peeking.gif import save_gif
+        from replay_server.tools.peek.gif import save_gif
     except ModuleNotFoundError as error:
         raise ReplayError(str(error)) from None
     clip = recent_clip(client, info.name, max(holders(info), key=lambda each: each.size), number)

@@ -12,8 +12,8 @@ import typer
 from replay_server.cli.options import option
 from replay_server.cli.serve_settings import SETTINGS, parse_tables, server_arguments
 from replay_server.cli.signals import stop_on_signals
-from replay_server.cli.terminal import printable
 from replay_server.server import Server
+from replay_server.tools.terminal import printable
 
 
 def serve(

@@ -10,7 +10,7 @@ from typing import Annotated, Any, get_args
 import pydantic
 
 from replay_client import InvalidInputError
-from replay_client.cluster.addresses import DEFAULT_PORT
+from replay_common.addresses import DEFAULT_PORT
 from replay_server.cli.options import TlsCa, TlsCert, TlsKey, TokenFile
 from replay_server.cli.settings import make_tls, read_text, read_token
 from replay_server.config import Flag, Table, explain

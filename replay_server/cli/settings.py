@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from replay_client import TLS, InvalidInputError
-from replay_client.cluster.shard import check_token
+from replay_common.connection import check_token
 
 
 def read_token(file: Path | None) -> str | None:

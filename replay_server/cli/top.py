@@ -12,13 +12,13 @@ import typer
 from rich.console import Console
 from rich.live import Live
 
-from replay_client import limits
-from replay_client.data.spec import table_named
+from replay_common import limits
+from replay_common.settings import table_named
 from replay_server.cli.connecting import DEFAULT_ADDRESS, DEFAULT_TIMEOUT, Address, Timeout, connect
 from replay_server.cli.options import TlsCa, TlsCert, TlsKey, TokenFile
 from replay_server.cli.signals import stop_on_signals
-from replay_server.cli.watching.screen import screen
-from replay_server.cli.watching.watcher import Watcher
+from replay_server.tools.top.screen import screen
+from replay_server.tools.top.watcher import Watcher
 
 _WIDTH_IN_A_FILE = 200
 _SHARDS_IN_A_TERMINAL = 8

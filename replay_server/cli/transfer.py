@@ -14,9 +14,9 @@ from replay_server.cli.connecting import DEFAULT_ADDRESS, Address, Timeout, conn
 from replay_server.cli.options import TlsCa, TlsCert, TlsKey, TokenFile
 from replay_server.cli.settings import make_tls, read_token
 from replay_server.cli.signals import stop_on_signals
-from replay_server.cli.terminal import printable
-from replay_server.datasets.exporting import export_table
-from replay_server.datasets.importing import import_table
+from replay_server.tools.datasets.exporting import export_table
+from replay_server.tools.datasets.importing import import_table
+from replay_server.tools.terminal import printable
 
 _TIMEOUT = 30  # seconds, as for any client: time for a shard to restart
 

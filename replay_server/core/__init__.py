@@ -1,1 +1,1 @@
-"""One shard's part of a table, in NumPy alone: no network, file, thread or clock."""
+"""One shard's part of a table, and its parts. It has no network, file, thread or clock."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from replay_client.data.arrays import Array
+from replay_common.arrays import Array
 
 
 class Keys:
@@ -18,6 +18,7 @@ class Keys:
 
     def begin(self, tail: int, head: int, entropy: int) -> None:
         """Numbers the steps from `head` on. `entropy` is 52 random bits."""
+        # The jump passes over any steps that a power cut took, and leaves room for many starts.
         offset = self.starts[-1][1] + 2**30 + entropy % 2**34 if self.starts else entropy
         earlier = [start for start in self.starts if start[0] < head]
         while len(earlier) > 1 and earlier[1][0] <= tail:
@@ -33,7 +34,7 @@ class Keys:
         return keys
 
     def positions(self, keys: Array) -> Array:
-        """For a key that this shard never gave, one that it does not hold."""
+        """The reverse. A key that this shard never gave gets a position that is not held."""
         serials = keys
         if self._shards > 1:
             serials = keys // self._shards

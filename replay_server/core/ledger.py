@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from replay_client.data.spec import TableSpec
+from replay_common.settings import TableSpec
 
 _MAX_CREDIT = 1 << 61  # clients add these up as int64
 
@@ -24,25 +24,34 @@ class Ledger(Counts):
 
     def __init__(self, spec: TableSpec) -> None:
         super().__init__(spec.shards)
-        self._spec = spec
-        self.ratio = (spec.samples_per_insert, spec.min_size)
-        self.origin = Counts(spec.shards)  # as they stood when this ratio began
+        self._ratio = spec.ratio
+        self.settings = (spec.samples_per_insert, spec.min_size)  # if these change, so does origin
+        self.stored_settings: tuple[float, int] | None = None
+        self.origin = Counts(spec.shards)  # the counts when the present ratio began
 
     def restart_ratio(self) -> None:
         """Call this if the counts so far were made under another ratio."""
         self.origin.merge(self.inserted, self.sampled)
 
+    def resume(self) -> None:
+        """Call this after a restore."""
+        if self.stored_settings is None:  # format 1 doesn't store them, so judge by the counts
+            changed = abs(self.lead) > 2 * self._ratio.tolerance
+        else:
+            changed = self.stored_settings != self.settings
+        if changed:
+            self.restart_ratio()
+
     @property
     def credited(self) -> list[int]:
-        """The draws that the ratio counts: those since it began, and what it asks for before."""
-        spec, origin = self._spec, self.origin
+        """The draws since the ratio began, plus those that it would have asked for until then."""
+        ratio, origin = self._ratio, self.origin
         if not any(origin.inserted):
             return self.sampled
         since = [max(now - then, 0) for now, then in zip(self.sampled, origin.sampled, strict=True)]
-        before = max(sum(origin.inserted) - spec.min_size, 0) * spec.samples_per_insert
-        since[0] += min(round(before), _MAX_CREDIT)
+        since[0] += min(round(max(ratio.lead(sum(origin.inserted), 0), 0)), _MAX_CREDIT)
         return since
 
     @property
     def lead(self) -> float:
-        return self._spec.lead(sum(self.inserted), sum(self.credited))
+        return self._ratio.lead(sum(self.inserted), sum(self.credited))

@@ -1,150 +1,190 @@
-"""One shard's part of a table: a store, its priorities and its indexes, kept in step."""
+"""One shard's part of a table: an intake, a store, a selector and indexes, kept in step."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import cast
 
 import numpy as np
 
-from replay_client import limits
-from replay_client.data.arrays import Array
-from replay_client.data.drawn import Drawn
-from replay_client.data.schema import Schema
-from replay_client.data.spec import TableSpec
-from replay_client.data.steps import LatePriorities, Steps
-from replay_client.errors import InvalidInputError
-from replay_client.views import Episodes, Sequences, Transitions, View
-from replay_server.core.episodes import LINK_BYTES, EpisodeStore, Name
-from replay_server.core.gather import gather
-from replay_server.core.indexes import INDEX_BYTES, Index, Indexes
+from replay_common import limits
+from replay_common.arrays import Array
+from replay_common.drawn import Drawn
+from replay_common.draws import step_view
+from replay_common.errors import InvalidInputError
+from replay_common.schema import Schema
+from replay_common.settings import TableSpec
+from replay_common.steps import Insertion, Name, Steps, names_of
+from replay_common.views.view import Reader, View
+from replay_server.core.intake.direct import Direct
+from replay_server.core.intake.intake import Intake
 from replay_server.core.keys import Keys
-from replay_server.core.memory import Heap
-from replay_server.core.priorities import Priorities
-from replay_server.core.ring import MAX_SLOTS, Ring
-from replay_server.core.store import Store
-from replay_server.core.sum_tree import SumTree
-from replay_server.core.unfinished import Unfinished
-
-
-def slots_for(schema: Schema, spec: TableSpec, shard: int, max_bytes: int) -> int:
-    """As many as the capacity asks for, unless their fixed bytes alone would not fit."""
-    fixed = INDEX_BYTES + 8 * (spec.kind == "prioritized") + LINK_BYTES * schema.episodic
-    # Chunks come to at least a 64th of their rows or so. Without room for them the ring could
-    # be far longer than it will ever be full.
-    fixed += sum(8 + f.row_bytes / 64 if spec.chunked(f) else f.row_bytes for f in schema.fields)
-    if fixed > max_bytes:
-        raise InvalidInputError(
-            f"one step of table {spec.name!r} takes {fixed:,.0f} bytes or more, but a shard's "
-            f"share of max_bytes is {max_bytes:,}"
-        )
-    return min(spec.share(shard), int(max_bytes / fixed), MAX_SLOTS)
+from replay_server.core.kinds import PARTS
+from replay_server.core.ledger import Ledger
+from replay_server.core.records import (
+    Buffers,
+    Code,
+    Encoded,
+    Loaders,
+    Relocate,
+    decode_tuples,
+    encode_tuples,
+)
+from replay_server.core.select.indexes import INDEX_BYTES, Index, Indexes
+from replay_server.core.senders import Senders
+from replay_server.core.store.episodes import EpisodeStore
+from replay_server.core.store.memory import Heap
+from replay_server.core.store.ring import MAX_SLOTS, Ring
+from replay_server.core.store.store import Store
 
 
 class TableShard:
-    """The three kinds are presets: prioritized has masses, and episodic has `unfinished`."""
+    """Until `set_schema` it is an empty table with no fields."""
 
     def __init__(
-        self,
-        spec: TableSpec,
-        schema: Schema,
-        ring: Ring,
-        keys: Keys,
-        priorities: Priorities,
-        rng: np.random.Generator,
+        self, spec: TableSpec, shard: int, max_bytes: int, rng: np.random.Generator
     ) -> None:
-        self.spec, self.schema, self.ring = spec, schema, ring
-        self.keys, self.priorities, self._rng = keys, priorities, rng
-        self.store = (EpisodeStore if schema.episodic else Store)(schema, spec, ring)
-        self.masses = ring.column(np.float64) if spec.kind == "prioritized" else None
-        self.unfinished = Unfinished(self.store) if spec.kind == "episodic" else None
-        self.indexes = Indexes(self.store, self.masses)
+        self.spec, self.shard, self.max_bytes, self._rng = spec, shard, max_bytes, rng
+        self._intake_type, selector_type = PARTS[spec.kind]
+        self.schema, self.ring = Schema({}), Ring(1)
+        self.store = Store(self.schema, spec, self.ring)
+        self.intake: Intake = Direct(self.store)
+        self.selector = selector_type(spec, self.ring)
+        self.indexes = Indexes(self.store, self.selector)
+        self.keys, self.ledger, self.senders = Keys(shard, spec.shards), Ledger(spec), Senders()
+        self.sampled = self.stale_updates = 0
+        self.newest = (0.0, 0, 0)  # the newest step's time of arrival, sender and tally
         self._heap = Heap()
+
+    def set_schema(self, schema: Schema) -> None:
+        self.spec.check_schema(schema)
+        store_type = EpisodeStore if schema.episodic else Store
+        ring = Ring(self._slots_for(schema, store_type))
+        store, selector = store_type(schema, self.spec, ring), type(self.selector)(self.spec, ring)
+        selector.highest = self.selector.highest  # which other shards may have told already
+        self.schema, self.ring, self.store, self.selector = schema, ring, store, selector
+        self.intake, self.indexes = self._intake_type(store), Indexes(store, selector)
+
+    def _slots_for(self, schema: Schema, store_type: type[Store]) -> int:
+        """As many as the capacity asks for, unless that many steps could never fit in max_bytes."""
+        least = INDEX_BYTES + store_type.slot_bytes + self.selector.slot_bytes
+        least += sum(self.spec.codec(field).least_bytes for field in schema.fields)
+        if least > self.max_bytes:
+            raise InvalidInputError(
+                f"one step of table {self.spec.name!r} takes {least:,.0f} bytes or more, but a "
+                f"shard's share of max_bytes is {self.max_bytes:,}"
+            )
+        return min(self.spec.share(self.shard), int(self.max_bytes / least), MAX_SLOTS)
+
+    @property
+    def inserted(self) -> int:
+        return self.ring.head
+
+    @property
+    def evicted(self) -> int:
+        return self.ring.tail
+
+    @property
+    def size(self) -> int:
+        return len(self.ring)
 
     @property
     def bytes(self) -> int:
         """With one index, so that the figure depends on the steps alone."""
-        index = int(len(self.ring) * INDEX_BYTES)
-        return self.store.bytes + index + (self.unfinished.bytes if self.unfinished else 0)
+        return self.store.bytes + self.intake.bytes + int(self.size * INDEX_BYTES)
 
     @property
     def footprint(self) -> int:
         """With the index of every view in use. This is what the limits hold."""
-        return self.bytes + int(len(self.ring) * INDEX_BYTES * max(len(self.indexes) - 1, 0))
+        return self.bytes + int(self.size * INDEX_BYTES * max(len(self.indexes) - 1, 0))
 
-    @property
-    def claimed_bytes(self) -> int:
-        """The part that no eviction can free."""
-        return self.unfinished.claimed_bytes if self.unfinished else 0
+    # Writing.
 
-    @property
-    def episodes(self) -> int:
-        """Those with a step in the ring, open or finished."""
-        return len(self.store.entries) if isinstance(self.store, EpisodeStore) else 0
+    def check_open_episodes(self, steps: Steps) -> None:
+        already = self.intake.open_episodes
+        if steps.runs is not None and len(already) + len(steps.runs) > limits.MAX_OPEN_EPISODES:
+            going = names_of(steps.runs[steps.runs["ending"] == 0])
+            if any(name not in already for name in going):
+                raise InvalidInputError(
+                    f"open episodes on one shard: past the limit of {limits.MAX_OPEN_EPISODES:,}"
+                )
 
-    @property
-    def open_episodes(self) -> Collection[Name]:
-        if self.unfinished:
-            return self.unfinished.open.keys()
-        return self.store.open.keys() if isinstance(self.store, EpisodeStore) else ()
+    def insert(
+        self, insertion: Insertion, steps: Steps | None, refused: Collection[Name], time: float
+    ) -> None:
+        """`steps` are the insertion's, after `store.take_in`."""
+        sender, late, before = insertion.sender, insertion.late, self.inserted
+        if late is not None:  # first, as if these priorities had come with their steps
+            self.selector.note(late.priorities)
+        if steps is not None:
+            self._append_all(self.intake.add(steps, refused))
+        if late is not None:
+            self.reweigh(*self.selector.match_late(sender, late, steps))
+        if insertion.truncated:
+            self._truncate([(sender, name) for name in insertion.truncated])
+        self._count_inserted(before, (time, sender, insertion.tally))
+        self.senders.applied(sender, insertion.sequence)
 
-    def insert(self, steps: Steps, refused: Collection[Name] = ()) -> None:
-        if self.unfinished:
-            self._enter(self.unfinished.add(steps, refused))
-        else:
-            self.append(steps)
+    def unfinished_senders(self) -> dict[int, list[Name]]:
+        """The senders that owe priorities or have open episodes, each with those episodes."""
+        names: dict[int, list[Name]] = {sender: [] for sender in self.selector.awaited}
+        for name in self.intake.open_episodes:
+            names.setdefault(name[0], []).append(name)
+        return names
 
-    def cut(self, names: list[Name]) -> None:
-        """Closes episodes as truncated."""
-        if self.unfinished:
-            self._enter(self.unfinished.cut(names))
-        elif isinstance(self.store, EpisodeStore):
-            self.store.cut(names)
-            self.indexes.follow_episodes()
+    def dismiss(self, sender: int, time: float, names: list[Name] | None = None) -> None:
+        """Truncates the episodes of a sender that is gone. Giving their `names` saves a search."""
+        self.selector.awaited.pop(sender, None)
+        before = self.inserted
+        if names is None:
+            names = [name for name in self.intake.open_episodes if name[0] == sender]
+        self._truncate(names)
+        self._count_inserted(before, (time, sender, 0))
 
-    def _enter(self, batches: Iterator[Steps]) -> None:
+    def _truncate(self, names: list[Name]) -> None:
+        self._append_all(self.intake.truncate(names))
+        self.indexes.follow_episodes()
+
+    def _count_inserted(self, before: int, newest: tuple[float, int, int]) -> None:
+        if self.inserted > before:
+            self.ledger.inserted[self.shard] += self.inserted - before
+            self.newest = newest
+
+    def _append_all(self, batches: Iterable[Steps]) -> None:
         for steps in batches:
             self.append(steps)
             self._note_heap()
-        self._note_heap()
-
-    def _note_heap(self) -> None:
-        self._heap.note(self.store.pool.bytes + (self.unfinished.bytes if self.unfinished else 0))
 
     def append(self, steps: Steps) -> None:
         """Puts steps in the ring, evicting the oldest to make room."""
         ring = self.ring
-        order = None if steps.stamps is None else np.argsort(steps.stamps, kind="stable")
-        masses = None
-        if self.masses is not None:
-            given = steps.priorities
-            given = given if given is None or order is None else given[order]
-            masses = self.priorities.first_masses(given, steps.count)
         if steps.count > ring.slots:
-            steps, order = self._skip(steps, order, steps.count - ring.slots)
+            steps = self._skip_first(steps, steps.count - ring.slots)
         self.evict_to(ring.head + steps.count - ring.slots)
-        if self.masses is not None and masses is not None:
-            ring.write(self.masses, ring.head, masses[-steps.count :])
-        self.indexes.added(self.store.append(steps, order))
-        self.evict_to(ring.tail)
+        order, priorities = steps.order(), steps.priorities
+        if priorities is not None and order is not None:
+            priorities = priorities[order]
+        slots = self.store.append(steps, order)
+        self.selector.added(slots, priorities)
+        self.indexes.added(slots)
+        self.evict_to(ring.tail)  # the intake may not keep an episode whose start was skipped
 
-    def _skip(self, steps: Steps, order: Array | None, count: int) -> tuple[Steps, Array | None]:
-        """Counts the first steps as inserted and evicted: the later ones would overwrite them."""
+    def _skip_first(self, steps: Steps, count: int) -> Steps:
+        """Counts these steps as inserted and evicted, since the later ones would overwrite them."""
+        if (order := steps.order()) is None:
+            order = np.arange(steps.count)
+        if steps.priorities is not None:
+            self.selector.note(steps.priorities[order[:count]])
+        later = steps.select(np.sort(order[count:]))
+        self.store.release(steps, but=later)
         self.skip_to(self.ring.head + count)
-        kept = np.ones(steps.count, bool)
-        kept[slice(count) if order is None else order[:count]] = False
-        kept_obs, runs = kept, steps.runs
-        if runs is not None:
-            ends = np.cumsum(runs["length"])
-            left = np.add.reduceat(kept.astype(np.int64), ends - runs["length"])
-            kept_obs = np.insert(kept, ends, left > 0)
-            runs = runs.copy()
-            runs["start"] += runs["length"] - left
-            runs["length"] = left
-            runs = runs[left > 0]
-        obs, rest = steps.obs, steps.rest
-        self.store.release(Steps(count, [o[~kept_obs] for o in obs], [r[~kept] for r in rest]))
-        later = Steps(
-            steps.count - count, [o[kept_obs] for o in obs], [r[kept] for r in rest], runs
-        )
-        return later, None if order is None else (np.cumsum(kept) - 1)[order[count:]]
+        return later
+
+    def reweigh(self, positions: Array, priorities: Array) -> None:
+        """Sets the priorities of those of these steps that are held."""
+        if not (held := self.ring.holds(positions)).all():
+            positions, priorities = positions[held], priorities[held]
+        self.indexes.reweighed(self.selector.update(self.ring.slot_of(positions), priorities))
+
+    # Evicting.
 
     def skip_to(self, position: int) -> None:
         """Evicts everything, and goes on from `position`."""
@@ -152,99 +192,86 @@ class TableShard:
         self.ring.head = self.ring.tail = position
 
     def evict_to(self, position: int) -> None:
-        """Evicts all before `position`, and in an episodic table the rest of that episode."""
-        ring, store = self.ring, self.store
-        position = min(max(position, ring.tail), ring.head)
-        if self.unfinished and isinstance(store, EpisodeStore):
-            position += store.rest_of_episode(position)
+        """Evicts all before `position`, and whatever the intake can't keep without that."""
+        ring = self.ring
+        position = self.intake.eviction_end(min(max(position, ring.tail), ring.head))
         if position > ring.tail:
             slots = ring.slots_between(ring.tail, position)
-            store.evict(len(slots))
-            if self.masses is not None:
-                self.masses[slots] = 0
+            self.store.evict(slots)
+            self.selector.evicted(slots)
             self.indexes.evicted(slots)
 
     def trim(self, max_bytes: int) -> bool:
-        """Evicts until the table fits. Whether any step went.
-
-        The newest step or episode stays even if it doesn't fit, unless open episodes need its room.
-        """
-        ring, store = self.ring, self.store
-        tail, spared = ring.tail, 1
-        if self.unfinished and isinstance(store, EpisodeStore) and len(ring):
-            newest = 1 + int(store.step[(ring.head - 1) % ring.slots + 1])
-            spared = 0 if self.unfinished.open else newest
+        """Evicts until the table fits, or only what the intake spares is left. Whether any went."""
+        ring, tail, spared = self.ring, self.ring.tail, self.intake.spared_steps
         while (held := self.footprint) > max_bytes and len(ring) > spared:
             excess = len(ring) * (held - max_bytes) // held + 1
             self.evict_to(min(ring.tail + excess, ring.head - spared))
-        self.release_memory()
+        ring.release_unused()
+        self._note_heap()
         return ring.tail > tail
 
-    def release_memory(self) -> None:
-        """Gives the room of evicted steps back to the system."""
-        self.ring.release_unused()
-        self._note_heap()
+    def _note_heap(self) -> None:
+        self._heap.note(self.store.chunk_bytes + self.intake.bytes)
 
-    def update(self, keys: Array, priorities: Array) -> int:
-        """Returns how many of the keys are not held."""
-        return self.reweigh(self.keys.positions(keys), priorities)
-
-    def settle(self, writer: int, late: LatePriorities, steps: Steps | None) -> None:
-        """Applies late priorities. `steps` came with them, and were the last to be inserted."""
-        stamps = None if steps is None else steps.stamps
-        stamps = late.stamps[:0] if stamps is None else np.sort(stamps)
-        self.reweigh(*self.priorities.settle(writer, late, stamps, self.ring))
-
-    def reweigh(self, positions: Array, priorities: Array) -> int:
-        held = (positions >= self.ring.tail) & (positions < self.ring.head)
-        stale = len(held) - int(np.count_nonzero(held))
-        if self.masses is not None:
-            if stale:
-                positions, priorities = positions[held], priorities[held]
-            slots = self.ring.slot_of(positions)
-            self.masses[slots] = self.priorities.masses(priorities)  # of repeats, the last wins
-            self.indexes.reweighed(slots)
-        return stale
+    # Drawing.
 
     def draw(
         self,
         index: Index,
-        view: View | None,
+        view: View,
         count: int,
         distinct: bool,
-        check_size: Callable[[int], None] = lambda steps: None,
+        check_steps: Callable[[int], None] = lambda steps: None,
     ) -> tuple[Drawn, int]:
         """`count` draws, which the index must be able to give, and how many steps they count as.
 
-        Only now is it known how long whole episodes are, so `check_size` may refuse them.
+        If the view's length varies, `check_steps` may refuse the draws before they are gathered.
         """
-        total = index.tree.total
-        if distinct:  # every leaf weighs 1, so a rank is a target
-            targets = self._rng.choice(int(total), count, replace=False) + 0.5
-        else:
-            targets = self._rng.random(count) * total
-        if isinstance(index.tree, SumTree):
-            targets.sort()
-            slots = self._rng.permutation(index.tree.find(targets))
-        else:
-            slots = index.tree.find(targets)
-        steps = count * view.length if isinstance(view, Sequences) else count
-        if isinstance(view, Episodes) and isinstance(self.store, EpisodeStore):
-            steps = int(self.store.entries["length"][self.store.episode[slots]].sum())
+        slots, probabilities = index.draw(self._rng, count, distinct)
+        steps = view.count_steps(self._reader, slots)
+        if view.length_varies:
             limits.within("steps in one batch", steps, limits.MAX_BATCH_STEPS)
-            check_size(steps)
-        chances = np.full(count, 1 / total) if index.masses is None else index.masses[slots] / total
-        return self._drawn(view, slots, chances), steps
+            check_steps(steps)
+        return self._gather(view, slots, probabilities), steps
 
-    def newest(self) -> Drawn:
+    def last(self) -> Drawn:
         slots = self.ring.slot_of(np.array([self.ring.head - 1]))
-        return self._drawn(Transitions() if self.schema.episodic else None, slots, np.ones(1))
+        return self._gather(step_view(self.schema), slots, np.ones(1))
 
-    def _drawn(self, view: View | None, slots: Array, probabilities: Array) -> Drawn:
-        outputs, chunks = gather(self.store, view, slots), {}
-        for number in self.store.chunked:
-            labels = [label for label in outputs if label[1] == number]
-            chunks[number], rows = self.store.pool.collect([outputs[label] for label in labels])
-            outputs.update(zip(labels, rows, strict=True))
+    def count_sampled(self, steps: int) -> None:
+        self.sampled += steps
+        self.ledger.sampled[self.shard] += steps
+
+    @property
+    def _reader(self) -> Reader:
+        return cast(Reader, self.store)  # a store of items has only `rows`, all that `Items` calls
+
+    def _gather(self, view: View, slots: Array, probabilities: Array) -> Drawn:
+        outputs = view.gather(self._reader, slots)
+        chunks = self.store.hand_out_drawn(outputs)
         keys = self.keys.of(self.ring.position_of(slots))
         return Drawn(self.schema, outputs, chunks, keys, probabilities)
+
+    # Saving and loading.
+
+    def save(self) -> Iterator[Encoded]:
+        """The records of all that may change, apart from the counters and what each step has."""
+        lists = self.senders.sequences.items(), self.intake.open_episodes, self.senders.gaps
+        yield Code.SENDERS, list(map(encode_tuples, lists))
+        yield from self.selector.save()
+        yield from self.intake.save()
+
+    def loaders(self) -> Loaders:
+        return {Code.SENDERS: self._load_senders} | self.selector.loaders() | self.intake.loaders()
+
+    def _load_senders(self, buffers: Buffers, relocate: Relocate) -> None:
+        # This record is newer than the journals that serve as blocks, so forget what they said.
+        self.senders = Senders()
+        self.selector.awaited.clear()
+        self.senders.sequences.update(decode_tuples(buffers[0], 2))
+        self.senders.gaps += decode_tuples(buffers[2], 3)
+        # A block is written once, so it doesn't show that an episode was truncated afterwards.
+        still_open = set(decode_tuples(buffers[1], 2))
+        self.store.truncate([name for name in self.store.open if name not in still_open])
+        self.indexes.follow_episodes()

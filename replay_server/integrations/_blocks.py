@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replay_client.data.arrays import Array, Rows
-from replay_client.data.steps import Steps
-from replay_client.limits import MIB
 from replay_client.reading import Page
+from replay_common.arrays import Array, Rows
+from replay_common.limits import MIB
+from replay_common.steps import Steps
 
 # A block is about as large as a writer's request, so that it compresses about as well.
 _ENOUGH_BYTES, _ENOUGH_STEPS = 3 * MIB, 16_384

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replay_client import InvalidInputError, Writer
-from replay_client.data.arrays import Array, as_rows
-from replay_client.data.schema import Nest, unflatten
+from replay_common.arrays import Array, as_rows
+from replay_common.nests import Nest, unflatten
 
 _SAME_STEP_KEYS = ("final_obs", "final_observation", "terminal_observation")
 _TIMEOUT = "TimeLimit.truncated"

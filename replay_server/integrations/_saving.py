@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from replay_client.data import chunks
-from replay_client.data.arrays import Rows, joined_rows
-from replay_client.data.schema import Field, Schema
-from replay_client.data.steps import RUN, Steps
-from replay_client.data.unpacking import unpack
+from replay_common import chunks
+from replay_common.arrays import Rows, joined_rows
+from replay_common.fields import Field
+from replay_common.schema import Schema
+from replay_common.steps import RUN, Steps
+from replay_common.unpacking import unpack
 from replay_server.integrations._blocks import Block
 
 Column = bytes | tuple[list[bytes], list[int]]  # raw, or chunks and the rows in each

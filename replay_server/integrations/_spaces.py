@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from replay_client import InvalidInputError
-from replay_client.data.arrays import DTYPE_ADVICE, Array, as_array
-from replay_client.data.schema import Branch, Field, Nest, child_path, leaves, unflatten
 from replay_client.integrations._extras import needs_extra
+from replay_common.arrays import DTYPE_ADVICE, Array, as_array
+from replay_common.fields import Field
+from replay_common.nests import Branch, Nest, child_path, leaves, unflatten
 
 with needs_extra("gymnasium"):
     from gymnasium import spaces

@@ -10,12 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from replay_client import Actor, InvalidInputError, Learner, ReplayError
-from replay_client.cluster.stream import refusal_error
-from replay_client.data.schema import Schema
-from replay_client.data.steps import Steps
 from replay_client.reading import read_pages
-from replay_client.wire import replay_pb2 as pb
+from replay_client.session.stream import refusal_error
 from replay_client.writing.lanes import Lanes
+from replay_common.schema import Schema
+from replay_common.steps import Steps
+from replay_common.wire import replay_pb2 as pb
 from replay_server import Server, Table
 from replay_server.integrations._blocks import Block, blocks_of
 
@@ -56,17 +56,17 @@ class Storage:
         """
         refusals: list[pb.Refusal] = []
         episodes: set[int] = set()
-        patience = self.actor._session.patience
-        cluster = self.actor._session.cluster(patience())
+        deadline = self.actor._session.deadline
+        cluster = self.actor._session.cluster(deadline())
         lanes = Lanes(cluster, self._table, schema, 0, refusals.append)
         try:
             for steps in inserts:
                 assert steps.runs is not None
                 episodes.update(steps.runs["episode"].tolist())
-                lanes.wait_for_confirmation(patience())  # so that requests don't pile up
+                lanes.wait_for_confirmation(deadline())  # so that requests don't pile up
                 lanes.send(steps, None, [])
             lanes.send(None, None, list(episodes))  # which passes over those that have ended
-            lanes.wait_for_confirmation(patience())
+            lanes.wait_for_confirmation(deadline())
         finally:
             for stream in lanes.streams:
                 stream.close()

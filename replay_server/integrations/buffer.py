@@ -6,11 +6,13 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from replay_client import InvalidInputError, ReplayError, Sequences, Transitions, limits
-from replay_client.cluster.addresses import parse_addresses
-from replay_client.data.arrays import Array
-from replay_client.data.schema import Field, Schema
-from replay_client.data.steps import TERMINATED, TRUNCATED
+from replay_client import InvalidInputError, ReplayError, Sequences, Transitions
+from replay_common import limits
+from replay_common.addresses import parse_addresses
+from replay_common.arrays import Array
+from replay_common.fields import Field
+from replay_common.schema import Schema
+from replay_common.steps import TERMINATED, TRUNCATED
 from replay_server.integrations import _saving, _spaces
 from replay_server.integrations._recorder import Added, Recorder, timeouts
 from replay_server.integrations._storage import Storage

@@ -6,10 +6,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from replay_client import InvalidInputError
-from replay_client.data.arrays import Array, Rows
-from replay_client.data.schema import Field, fields_of, unflatten
-from replay_client.data.steps import TRUNCATED
 from replay_client.integrations._extras import needs_extra
+from replay_common.arrays import Array, Rows
+from replay_common.fields import Field
+from replay_common.nests import fields_of, unflatten
+from replay_common.steps import TRUNCATED
 
 with needs_extra("sb3"):
     from stable_baselines3.common import buffers, preprocessing, type_aliases

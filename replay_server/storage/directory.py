@@ -10,14 +10,13 @@ import secrets
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
-from replay_client import InvalidInputError, ReplayError
+from replay_common.errors import InvalidInputError, ReplayError
 from replay_server.config import ShardConfig
-from replay_server.core.state import TableState
-from replay_server.storage.disk import Disk
-from replay_server.storage.durable import DurableDisk
-from replay_server.storage.layout import sync_path
-from replay_server.storage.records import FORMAT, LaterFormatError
-from replay_server.storage.replay import Fit
+from replay_server.core.table import TableShard
+from replay_server.storage.change_log import ChangeLog
+from replay_server.storage.disk_log import DiskLog
+from replay_server.storage.files import FORMAT, LaterFormatError, sync_path
+from replay_server.storage.rebuild import Fit
 from replay_server.storage.restore import Restore
 
 log = logging.getLogger("replay_server")
@@ -39,19 +38,19 @@ def prepare_for_local_shards(root: Path, shards: int, salvage: bool) -> None:
 
 @contextlib.asynccontextmanager
 async def open_directory(
-    config: ShardConfig, states: list[TableState], fit: Fit
-) -> AsyncIterator[list[Disk]]:
+    config: ShardConfig, tables: list[TableShard], fit: Fit
+) -> AsyncIterator[list[ChangeLog]]:
     """Restores the tables, numbers this start's keys, and gives each table its storage."""
     async with contextlib.AsyncExitStack() as stack:
-        disks: list[Disk] = [Disk() for _ in states]
+        change_logs: list[ChangeLog] = [ChangeLog() for _ in tables]
         if config.data_dir is None:
-            for state in states:
-                _begin_keys(state)
+            for table in tables:
+                _begin_keys(table)
         else:
             with _explained(config.data_dir):
                 folder = stack.enter_context(_claimed(config, config.data_dir))
-                disks = await _restore(folder, config, states, fit, stack)
-        yield disks
+                change_logs = await _restore(folder, config, tables, fit, stack)
+        yield change_logs
 
 
 @contextlib.contextmanager
@@ -74,11 +73,11 @@ def _missing(folder: Path, salvage: bool) -> None:
 async def _restore(
     folder: Path,
     config: ShardConfig,
-    states: list[TableState],
+    tables: list[TableShard],
     fit: Fit,
     stack: contextlib.AsyncExitStack,
-) -> list[Disk]:
-    paths = [folder / _folder_name(state.spec.name) for state in states]
+) -> list[ChangeLog]:
+    paths = [folder / _folder_name(table.spec.name) for table in tables]
     for other in sorted(set(folder.glob("table-*")) - set(paths)):
         log.warning("%s holds a table that is not being served; it is left as it is", other)
     label = json.loads((folder / _LABEL).read_bytes())
@@ -88,35 +87,35 @@ async def _restore(
             _missing(path, config.salvage)
     # Everything is read before anything is written, so that a refusal changes nothing.
     restores = [
-        Restore(path, state, config.salvage, fit) for path, state in zip(paths, states, strict=True)
+        Restore(path, table, config.salvage, fit) for path, table in zip(paths, tables, strict=True)
     ]
     for restore in restores:
         if restore.directory.exists():
             restore.run()
     if label["format"] < FORMAT:  # before any file gets what an earlier release can't read
         _write_label(folder, config, sorted(known))
-    disks: list[Disk] = []
+    change_logs: list[ChangeLog] = []
     for restore in restores:
         restore.directory.mkdir(exist_ok=True)
-        _begin_keys(restore.state)
-        disks.append(disk := DurableDisk(restore, config.fsync))
-        stack.push_async_callback(disk.close)
-        await disk.start()
+        _begin_keys(restore.table)
+        change_logs.append(change_log := DiskLog(restore, config.fsync))
+        stack.push_async_callback(change_log.close)
+        await change_log.start()
     sync_path(folder)
-    if (tables := known | {path.name for path in paths}) != known:
-        _write_label(folder, config, sorted(tables))
-    return disks
+    if (names := known | {path.name for path in paths}) != known:
+        _write_label(folder, config, sorted(names))
+    return change_logs
 
 
-def _begin_keys(state: TableState) -> None:
-    first = state.inserted if state.keys.starts else state.evicted  # a salvage renumbers all
-    state.keys.begin(state.evicted, first, secrets.randbits(52))
+def _begin_keys(table: TableShard) -> None:
+    first = table.inserted if table.keys.starts else table.evicted  # a salvage renumbers all
+    table.keys.begin(table.evicted, first, secrets.randbits(52))
 
 
-def _folder_name(table: str) -> str:
+def _folder_name(name: str) -> str:
     """Safe and distinct for any name, even where the file system ignores case."""
-    digest = hashlib.sha256(table.encode()).hexdigest()[:16]
-    return f"table-{re.sub(r'[^A-Za-z0-9]+', '_', table)[:40]}-{digest}"
+    digest = hashlib.sha256(name.encode()).hexdigest()[:16]
+    return f"table-{re.sub(r'[^A-Za-z0-9]+', '_', name)[:40]}-{digest}"
 
 
 @contextlib.contextmanager

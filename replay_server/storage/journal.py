@@ -4,19 +4,10 @@ import asyncio
 import contextlib
 import os
 from pathlib import Path
-from typing import Any
 
-from replay_server.storage.layout import (
-    JOURNAL_PLACE,
-    NUMBER,
-    SYNCED,
-    journal_name,
-    sync_file,
-    sync_path,
-)
-from replay_server.storage.records import Kind, encode
-
-Entry = tuple[Kind, list[Any]]
+from replay_server.core.records import NUMBER, Buffers, Code, Encoded
+from replay_server.storage.files import frame, sync_file, sync_path
+from replay_server.storage.layout import JOURNAL_PLACE, SYNCED, journal_name
 
 
 class Journal:
@@ -28,18 +19,18 @@ class Journal:
         self._written, self._synced = 1, 0
         self._syncing = asyncio.Lock()
 
-    def append(self, kind: Kind, parts: list[Any]) -> int:
-        """Returns its size. Once it returns the record survives the process, and else is gone."""
-        size = _write(self._file, self._length, encode(kind, parts))
+    def append(self, code: Code, buffers: Buffers) -> int:
+        """Returns the record's size. If it raises instead, none of the record is left."""
+        size = _write(self._file, self._length, frame(code, buffers))
         self._length += size
         self._written += 1
         return size
 
-    def rotate(self, opening: list[Entry]) -> None:
+    def rotate(self, opening: list[Encoded]) -> None:
         file, length = self._open(self.generation + 1, 0), 0
         try:
-            for kind, parts in [(Kind.BEGIN, [NUMBER.pack(self._length)]), *opening]:
-                length += _write(file, length, encode(kind, parts))
+            for code, buffers in [(Code.BEGIN, [NUMBER.pack(self._length)]), *opening]:
+                length += _write(file, length, frame(code, buffers))
         except OSError:
             os.close(file)
             (self._directory / journal_name(self.generation + 1)).unlink()
@@ -78,7 +69,7 @@ class Journal:
         with contextlib.suppress(OSError):
             file = os.open(self._directory / SYNCED, os.O_WRONLY | os.O_CREAT, 0o666)
             try:
-                os.pwritev(file, encode(Kind.SYNCED, [place]), 0)
+                os.pwritev(file, frame(Code.SYNCED, [place]), 0)
             finally:
                 os.close(file)
 
@@ -93,7 +84,7 @@ class Journal:
         return file
 
 
-def _write(file: int, offset: int, buffers: list[Any]) -> int:
+def _write(file: int, offset: int, buffers: Buffers) -> int:
     size = sum(map(len, buffers))
     try:
         done = os.pwritev(file, buffers, offset)

@@ -1,4 +1,4 @@
-"""Reads a table's files in order, and tells a torn end from damage. It changes no file."""
+"""Reads a table's files in order, and tells a torn end from damage."""
 
 import contextlib
 import logging
@@ -10,12 +10,22 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 from pydantic import ValidationError
 
-from replay_client import InvalidInputError, ReplayError
-from replay_client.wire.versions import UnknownFieldError
-from replay_server.core.state import TableState
+from replay_common.errors import InvalidInputError, ReplayError
+from replay_common.wire.versions import UnknownFieldError
+from replay_server.core.records import Code
+from replay_server.core.table import TableShard
 from replay_server.storage import layout
-from replay_server.storage.records import Damage, Kind, LaterFormatError, Record, read_records
-from replay_server.storage.replay import Fit, Replay
+from replay_server.storage.changes import COUNTERS
+from replay_server.storage.files import (
+    Damage,
+    LaterFormatError,
+    StoredRecord,
+    read_records,
+    sync_path,
+)
+from replay_server.storage.journal import Journal
+from replay_server.storage.positions import MAX_COUNT
+from replay_server.storage.rebuild import Fit, Rebuild
 
 log = logging.getLogger("replay_server")
 
@@ -25,14 +35,14 @@ _NONSENSE = (ValueError, LookupError, ArithmeticError, StopIteration, struct.err
 
 
 class Restore:
-    def __init__(self, directory: Path, state: TableState, salvage: bool, fit: Fit) -> None:
+    def __init__(self, directory: Path, table: TableShard, salvage: bool, fit: Fit) -> None:
         """Checks that the table's settings fit its files."""
-        self.directory, self.state, self._salvage = directory, state, salvage
-        self._replay = Replay(state, fit)
+        self.directory, self.table, self._salvage = directory, table, salvage
+        self._rebuild = Rebuild(table, fit)
         self._journals = layout.journals_in(directory)
         self.damaged: list[Path] = []
-        self.unsound: list[Path] = []  # journals that followed a part that a power cut took
-        self.generation, self.length = 0, 0  # where the journal is to go on
+        self._unsound: list[Path] = []  # journals that followed a part that a power cut took
+        self._generation, self._length = 0, 0  # where the journal is to go on
         self.journal_bytes = 0
         self.snapshot = self._read_state()
         self._done = self._total = 0
@@ -47,9 +57,9 @@ class Restore:
             return None
         first = next(read_records(path), None)
         try:
-            if not isinstance(first, Record) or first.kind != Kind.STATE:
+            if not isinstance(first, StoredRecord) or first.code != Code.STATE:
                 raise ValueError
-            snapshot = layout.Snapshot.model_validate_json(bytes(first.parts[0]))
+            snapshot = layout.Snapshot.model_validate_json(bytes(first.buffers[0]))
         except _NONSENSE as error:
             faults = error.errors() if isinstance(error, ValidationError) else []
             if faults and all(fault["type"] == "extra_forbidden" for fault in faults):
@@ -57,7 +67,7 @@ class Restore:
                 raise LaterFormatError(path, what) from None
             self._damage(path, "is damaged at its start")
             return None
-        for name, now in layout.fixed_settings(self.state).items():
+        for name, now in layout.fixed_settings(self.table).items():
             if (stored := snapshot.settings.get(name)) != now:
                 raise InvalidInputError(
                     f"table {snapshot.name!r} was stored with {name} {stored!r}, and can't be "
@@ -67,14 +77,15 @@ class Restore:
         return snapshot
 
     def run(self) -> None:
+        """Changes no file."""
         start, snapshot, path = time.monotonic(), self.snapshot, self.directory / layout.SNAPSHOT
         if snapshot is None:
-            self._replay.overlapping = True
+            self._rebuild.positions.overlapping = True
             blocks, first = layout.blocks_in(self.directory), min(self._journals, default=0)
         else:
             blocks, first = [self.directory / name for name in snapshot.blocks], snapshot.generation
-            self._replay.breaks = set(snapshot.breaks)
-            self._replay.evicted = max(snapshot.counters[0], self._last_evicted(first))
+            self._rebuild.breaks = set(snapshot.breaks)
+            self._rebuild.evicted = max(snapshot.counters[0], self._last_evicted(first))
         self._total = sum(file.stat().st_size for file in self.directory.iterdir())
         for block in blocks:
             for record in self._whole_file(block):
@@ -83,39 +94,48 @@ class Restore:
             # The schema comes second, and is needed first if there were no blocks.
             due = True
             for record in self._whole_file(path):
-                if due and record.kind not in (Kind.STATE, Kind.SCHEMA):
-                    self._replay.snapshot(snapshot)
+                if due and record.code not in (Code.STATE, Code.SCHEMA):
+                    self._rebuild.apply_state(snapshot)
                     due = False
                 self._apply(path, record)
-        self._replay.breaks = set()
+        self._rebuild.breaks.clear()
         if snapshot is not None or self._journals:
             self._read_journals(first)
-        self._replay.finish()
-        if self.state.inserted:
-            name, size, took = self.state.spec.name, self.state.size, time.monotonic() - start
+        self._rebuild.finish()
+        if self.table.inserted:
+            name, size, took = self.table.spec.name, self.table.size, time.monotonic() - start
             log.info("table %r: restored %s steps in %.1f s", name, f"{size:,}", took)
 
+    def open_journal(self) -> Journal:
+        """Call this once every table has been read, since it changes files."""
+        layout.set_aside(self._unsound)
+        for path in layout.journals_in(self.directory).values():
+            sync_path(path)
+        if self.damaged:  # a new snapshot will replace them all
+            return Journal(self.directory, self._generation + 1, 0)
+        return Journal(self.directory, self._generation, self._length)
+
     def _last_evicted(self, generation: int) -> int:
-        """Looks ahead, as far as the journal is sound."""
+        """Looks ahead in the journal, as far as it is sound, for how many steps get evicted."""
         evicted = 0
         with contextlib.suppress(*_NONSENSE):
-            for record in read_records(self._journals[generation], only=Kind.COUNTERS):
+            for record in read_records(self._journals[generation], only=Code.COUNTERS):
                 if isinstance(record, Damage):
                     break
-                evicted = layout.COUNTERS.unpack(record.parts[0])[0]
-        return min(evicted, layout.MAX_COUNT)
+                evicted = COUNTERS.unpack(record.buffers[0])[0]
+        return min(evicted, MAX_COUNT)
 
-    def _whole_file(self, path: Path) -> Iterator[Record]:
+    def _whole_file(self, path: Path) -> Iterator[StoredRecord]:
         if not path.is_file():
             self._damage(path, "is missing")
             return
-        last: Record | Damage | None = None
+        last: StoredRecord | Damage | None = None
         for last in self._records(path):
             if isinstance(last, Damage):
                 self._damage(path, f"is damaged at byte {last.offset:,}")
             else:
                 yield last
-        if not isinstance(last, Damage) and (last is None or last.kind != Kind.END):
+        if not isinstance(last, Damage) and (last is None or last.code != Code.END):
             self._damage(path, "is cut short")
 
     def _read_journals(self, first: int) -> None:
@@ -123,56 +143,56 @@ class Restore:
         last = max([first, *self._journals, min(synced[0], max(self._journals, default=0) + 1)])
         for generation in range(first, last + 1):
             path = self.directory / layout.journal_name(generation)
-            self.generation, self.length, torn = generation, 0, False
+            self._generation, self._length, torn = generation, 0, False
             if generation not in self._journals:
                 self._damage(path, "is missing")
                 continue
             for item in self._records(path):
-                if isinstance(item, Record):
+                if isinstance(item, StoredRecord):
                     self._apply(path, item)
-                    self.length = item.end
+                    self._length = item.end
                 elif item.at_end:
                     torn = True
                 else:
                     self._damage(path, f"is damaged at byte {item.offset:,}")
-            self.journal_bytes += self.length
+            self.journal_bytes += self._length
             later = [self._journals[each] for each in self._journals if each > generation]
-            if generation == synced[0] and self.length < synced[1]:
-                self._damage(path, f"is damaged or cut short at byte {self.length:,}")
+            if generation == synced[0] and self._length < synced[1]:
+                self._damage(path, f"is damaged or cut short at byte {self._length:,}")
                 continue
-            if not torn and not (later and self.length < _length_before(later[0])):
+            if not torn and not (later and self._length < _length_before(later[0])):
                 continue
             if generation < synced[0] or any(map(_vouches_for_earlier, later)):
-                self._damage(path, f"is damaged or cut short at byte {self.length:,}")
+                self._damage(path, f"is damaged or cut short at byte {self._length:,}")
                 continue
             log.warning(
                 "%s ends in a torn record at byte %s, as after a crash or a power cut. "
                 "It is dropped%s",
                 path,
-                f"{self.length:,}",
+                f"{self._length:,}",
                 ", with the little that was written after it" if later else "",
             )
-            self.unsound = later
+            self._unsound = later
             return
 
-    def _records(self, path: Path) -> Iterator[Record | Damage]:
+    def _records(self, path: Path) -> Iterator[StoredRecord | Damage]:
         before = self._done
         for item in read_records(path):
             yield item
-            if isinstance(item, Record):
+            if isinstance(item, StoredRecord):
                 self._done = before + item.end
             if time.monotonic() - self._told > _PROGRESS_EVERY:
                 self._told = time.monotonic()
-                name, percent = self.state.spec.name, 100 * self._done // self._total
+                name, percent = self.table.spec.name, 100 * self._done // self._total
                 log.info("table %r: restoring, %d%% of %.0f MB", name, percent, self._total / 1e6)
 
-    def _apply(self, path: Path, record: Record) -> None:
+    def _apply(self, path: Path, record: StoredRecord) -> None:
         try:
-            self._replay.apply(record)
+            self._rebuild.apply(record)
         except UnknownFieldError as error:
             raise LaterFormatError(path, f"has a schema from a later format ({error})") from None
         except _NONSENSE as error:
-            if record.kind == Kind.SCHEMA and isinstance(error, InvalidInputError):
+            if record.code == Code.SCHEMA and isinstance(error, InvalidInputError):
                 raise  # the file is sound, but max_bytes is now too small for it
             self._damage(path, f"is damaged before byte {record.end:,} ({error})")
 
@@ -184,15 +204,15 @@ class Restore:
             )
         log.warning("%s %s; going on with what is sound", path, what)
         self.damaged.append(path)
-        self._replay.salvaging = True
+        self._rebuild.positions.salvaging = True
 
 
 def _synced_place(note: Path) -> tuple[int, int]:
     """The generation and the length that the journal is known to have had on the disk."""
     first = next(read_records(note), None) if note.is_file() else None
-    if isinstance(first, Record) and first.kind == Kind.SYNCED:
+    if isinstance(first, StoredRecord) and first.code == Code.SYNCED:
         with contextlib.suppress(*_NONSENSE):
-            generation, length = layout.JOURNAL_PLACE.unpack(first.parts[0])
+            generation, length = layout.JOURNAL_PLACE.unpack(first.buffers[0])
             return generation, length
     return 0, 0
 
@@ -200,11 +220,13 @@ def _synced_place(note: Path) -> tuple[int, int]:
 def _length_before(journal: Path) -> int:
     """How long the journal before this one was, if this one says."""
     first = next(read_records(journal), None)
-    if isinstance(first, Record) and first.kind == Kind.BEGIN and first.parts:
-        return int.from_bytes(first.parts[0], "little")
+    if isinstance(first, StoredRecord) and first.code == Code.BEGIN and first.buffers:
+        return int.from_bytes(first.buffers[0], "little")
     return 0
 
 
 def _vouches_for_earlier(journal: Path) -> bool:
     records = read_records(journal)
-    return any(isinstance(each, Record) and each.kind == Kind.EARLIER_SYNCED for each in records)
+    return any(
+        isinstance(each, StoredRecord) and each.code == Code.EARLIER_SYNCED for each in records
+    )

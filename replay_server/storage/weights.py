@@ -3,11 +3,12 @@
 import logging
 from pathlib import Path
 
-from replay_client import ReplayError
-from replay_client.wire import replay_pb2 as pb
+from replay_common.errors import ReplayError
+from replay_common.wire import replay_pb2 as pb
 from replay_server.config import ShardConfig
-from replay_server.storage.layout import SET_ASIDE, sync_path
-from replay_server.storage.records import Kind, Record, encode, read_records
+from replay_server.core.records import Code
+from replay_server.storage.files import StoredRecord, frame, read_records, sync_path
+from replay_server.storage.layout import set_aside
 
 log = logging.getLogger("replay_server")
 
@@ -23,10 +24,10 @@ class WeightsFile:
             return []
         pieces, ended = [], False
         for record in read_records(self._path):
-            if ended or not isinstance(record, Record):
+            if ended or not isinstance(record, StoredRecord):
                 return self._damaged()
-            ended = record.kind == Kind.END
-            pieces += [pb.WeightsPiece.FromString(bytes(part)) for part in record.parts]
+            ended = record.code == Code.END
+            pieces += [pb.WeightsPiece.FromString(bytes(part)) for part in record.buffers]
         return pieces if ended else self._damaged()
 
     def save(self, pieces: list[pb.WeightsPiece]) -> None:
@@ -34,8 +35,8 @@ class WeightsFile:
         try:
             with new.open("wb") as file:
                 for piece in pieces:
-                    file.writelines(encode(Kind.WEIGHTS, [piece.SerializeToString()]))
-                file.writelines(encode(Kind.END, []))
+                    file.writelines(frame(Code.WEIGHTS, [piece.SerializeToString()]))
+                file.writelines(frame(Code.END, []))
             sync_path(new)
             new.replace(self._path)
             sync_path(self._path.parent)
@@ -49,8 +50,7 @@ class WeightsFile:
                 f"and publish the weights again"
             )
         log.warning("%s is damaged; going on without weights", self._path)
-        (folder := self._path.parent / SET_ASIDE).mkdir(exist_ok=True)
-        self._path.replace(folder / self._path.name)
+        set_aside([self._path])
         return []
 
 

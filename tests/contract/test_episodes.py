@@ -314,7 +314,8 @@ def test_last_is_the_newest_transition(actor, learner, table, kind):
 
 
 def test_steps_arrive_without_a_flush(actor, learner, table):
-    write_episode(actor.writer(table), 0, 3, ending=None)
+    writer = actor.writer(table)  # held, since dropping it would send its steps
+    write_episode(writer, 0, 3, ending=None)
     eventually(lambda: learner.info(table).size == 3)
 
 

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.cli.command import environment
+from tests.server.cli.command import environment
 from tests.support import PATIENCE, ROOT
 
 # `ip netns exec` gives its command mounts of its own, so nothing else sees this file.

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from tests.deploy.manifests import PAGE, needs
-from tests.security.keys import Authority
+from tests.server.rpc.keys import Authority
 from tests.support import PATIENCE, ROOT, eventually, free_ports
 
 pytestmark = [

@@ -7,7 +7,7 @@ import pytest
 
 from replay_client import TLS
 from replay_server import Server, Table
-from tests.security.keys import TOKEN, Authority
+from tests.server.rpc.keys import TOKEN, Authority
 from tests.support import ROOT, free_port
 
 pytestmark = pytest.mark.slow

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.cli.command import COMMAND
 from tests.deploy.network import Network
 from tests.deploy.training import Training
-from tests.security.keys import TOKEN
+from tests.server.cli.command import COMMAND
+from tests.server.rpc.keys import TOKEN
 from tests.support import eventually
 
 

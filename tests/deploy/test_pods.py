@@ -9,7 +9,7 @@ import pytest
 from tests.deploy.manifests import needs, render
 from tests.deploy.network import Network
 from tests.deploy.training import Training
-from tests.security.keys import TOKEN
+from tests.server.rpc.keys import TOKEN
 from tests.support import PATIENCE, assert_names
 
 pytestmark = [pytest.mark.slow, pytest.mark.netns, pytest.mark.timeout(300), needs("kubectl")]

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from replay_client import Learner
-from tests.cli.command import environment, serving
-from tests.security.keys import TOKEN
+from tests.server.cli.command import environment, serving
+from tests.server.rpc.keys import TOKEN
 from tests.support import PATIENCE, ROOT, assert_identical
 
 pytestmark = [

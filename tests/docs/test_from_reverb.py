@@ -39,6 +39,6 @@ def test_the_tables_name_only_our_calls_and_options():
     for owner, name in calls:
         assert hasattr(owners[owner], name) or name in owners[owner].__annotations__, name
 
-    takers = Server, Table.__init__, Writer.step, Sequences
+    takers = Server, Table, Writer.step, Sequences
     known = {name for taker in takers for name in inspect.signature(taker).parameters}
     assert {"alpha", "period"} < set(re.findall(r"(\w+)=", code)) <= known

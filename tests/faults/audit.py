@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from replay_client import Learner
-from replay_client.data.steps import TERMINATED
+from replay_common.steps import TERMINATED
 from tests.faults.shards import pages
 from tests.faults.workload import (
     ACTOR_SHIFT,

@@ -10,9 +10,9 @@ import numpy as np
 from replay_client import Learner
 from replay_client.reading import read_pages
 from replay_server.config import ShardConfig
-from replay_server.launcher import ShardProcess
+from replay_server.process.launcher import ShardProcess
 from tests.faults.proxy import Proxy
-from tests.security.calls import reaches
+from tests.server.rpc.calls import reaches
 from tests.support import eventually
 from tests.support.ports import free_ports
 

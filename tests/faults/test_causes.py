@@ -10,11 +10,11 @@ import psutil
 import pytest
 
 from replay_client import Actor, InvalidInputError, ReplayError, UnavailableError
-from replay_client.wire import replay_pb2 as pb
+from replay_common.wire import replay_pb2 as pb
 from replay_server import Server, Table
-from replay_server.storage import layout
+from replay_server.storage import files
 from tests.faults.shards import Shards
-from tests.security.calls import dial
+from tests.server.rpc.calls import dial
 from tests.support import raises_naming
 
 pytestmark = pytest.mark.layouts(1)
@@ -75,7 +75,7 @@ def test_a_sync_reaches_the_drive_on_macos(monkeypatch, tmp_path):
     asked = []
     monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
     monkeypatch.setattr(fcntl, "fcntl", lambda file, command: asked.append(command))
-    layout.sync_path(tmp_path)
+    files.sync_path(tmp_path)
     assert asked == [51]
 
 
@@ -98,4 +98,4 @@ def test_a_long_refusal_in_chinese_arrives(server, actor, table):
 
 def ask(client, method, request):
     session = client._session
-    return session.cluster(session.patience()).ask(method, request, session.patience())
+    return session.cluster(session.deadline()).ask(method, request, session.deadline())

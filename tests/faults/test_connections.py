@@ -15,8 +15,8 @@ from replay_client import (
     Transitions,
     UnavailableError,
 )
-from replay_client.cluster import patience
-from replay_client.data.steps import TERMINATED, TRUNCATED
+from replay_client.session import deadline
+from replay_common.steps import TERMINATED, TRUNCATED
 from replay_server import Server, Table
 from tests.faults.shards import Run, Shards, play, stored_items, stored_runs
 from tests.support import PATIENCE, assert_names, eventually, raises_naming, start_python
@@ -144,7 +144,7 @@ def succeeds(call, *args):
 
 @pytest.mark.parametrize("method", ["sample", "batches"])
 def test_a_wait_logs_its_reason_again_and_again(observer, method, monkeypatch, caplog):
-    monkeypatch.setattr(patience, "LOG_EVERY", 0.05)
+    monkeypatch.setattr(deadline, "LOG_EVERY", 0.05)
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(lambda: next(getattr(observer, method)("unwritten", 1)))
         try:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from replay_client import Actor, Learner, ReplayTimeoutError, UnavailableError
-from replay_client.data.steps import TERMINATED, TRUNCATED
+from replay_common.steps import TERMINATED, TRUNCATED
 from replay_server import Table
 from tests.faults.proxy import Proxy
 from tests.faults.ratio import RATIO, keep_pace

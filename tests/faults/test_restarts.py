@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from replay_client import Actor, Learner, ReplayTimeoutError, UnavailableError
-from replay_client.data.steps import TERMINATED
+from replay_common.steps import TERMINATED
 from replay_server import Server, Table
-from tests.cli.command import serving
 from tests.faults.shards import Run, Shards, play, stored_items, stored_runs
+from tests.server.cli.command import serving
 from tests.support import PATIENCE, eventually, free_ports, raises_naming, write_episode
 
 pytestmark = pytest.mark.slow
@@ -140,7 +140,7 @@ def shard_processes(parent):
     found = set()
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         with contextlib.suppress(OSError):
-            if path.read_bytes().endswith(b"replay_server.shard\0%d\0" % parent):
+            if path.read_bytes().endswith(b"replay_server.process.main\0%d\0" % parent):
                 found.add(int(path.parent.name))
     return found
 

@@ -9,7 +9,7 @@ import pytest
 
 from replay_client import Actor, Episodes, Learner, Sequences, Transitions
 from replay_server import Server, Table
-from tests.core import twin
+from tests.server.core import twin
 from tests.support import (
     PATIENCE,
     ROOT,
@@ -29,7 +29,7 @@ INTERPRETER = """
     from concurrent.futures import ThreadPoolExecutor
     import numpy as np
     from replay_client import Actor, Episodes, Learner, Sequences, Transitions
-    from tests.core import twin
+    from tests.server.core import twin
 
     names = globals()
     while sys.stdin.buffer.peek():

@@ -7,13 +7,14 @@ import grpc
 import pytest
 
 from replay_client import Actor, Learner, ReplayError, Transitions
-from replay_client.wire import replay_pb2 as pb
+from replay_common.wire import replay_pb2 as pb
 from replay_server import Server
-from replay_server.storage.records import Kind, encode, read_records
-from tests.security.calls import dial
-from tests.storage import format_1
-from tests.storage.inline import files
-from tests.storage.test_formats import STORED
+from replay_server.core.records import Code
+from replay_server.storage.files import frame, read_records
+from tests.server.rpc.calls import dial
+from tests.server.storage import format_1
+from tests.server.storage.inline import files
+from tests.server.storage.test_formats import STORED
 from tests.support import assert_names, episode, raises_naming, run_python, start_released
 
 pytestmark = pytest.mark.layouts(1)
@@ -57,16 +58,16 @@ def test_an_unknown_type_of_field_is_refused(server, table):
 
 def add_record(table):
     with max(table.glob("journal-*")).open("ab") as journal:
-        journal.writelines(encode(99, [b"new"]))
+        journal.writelines(frame(99, [b"new"]))
 
 
 def add_snapshot_entry(table):
     first, *rest = read_records(table / "snapshot")
-    state = json.dumps(json.loads(bytes(first.parts[0])) | {"queue": 1}).encode()
+    state = json.dumps(json.loads(bytes(first.buffers[0])) | {"queue": 1}).encode()
     with (table / "snapshot").open("wb") as snapshot:
-        snapshot.writelines(encode(Kind.STATE, [state]))
+        snapshot.writelines(frame(Code.STATE, [state]))
         for record in rest:
-            snapshot.writelines(encode(record.kind, list(map(bytes, record.parts))))
+            snapshot.writelines(frame(record.code, list(map(bytes, record.buffers))))
 
 
 @pytest.mark.parametrize("change", [add_record, add_snapshot_entry])

@@ -1,1 +1,0 @@
-"""What clients and shards both know about data. Nothing here touches the network."""

@@ -1,0 +1,181 @@
+"""What one client keeps in one process, from its first call until it closes."""
+
+import collections
+import multiprocessing.util
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Generic, Protocol, TypeVar
+
+from replay_client.session import process
+from replay_client.session.cluster import Cluster
+from replay_client.session.deadline import Deadline
+from replay_client.session.interrupts import Task, on_main_thread, shielded, start_thread
+from replay_client.session.sender import Sender
+from replay_client.session.shard import Shard, log
+from replay_client.session.stream import Stream
+from replay_common.connection import Access
+from replay_common.errors import ReplayError
+
+HURRIED_FLUSH = 5.0  # seconds, for a close that must not keep the program waiting
+
+
+class TableLink(Protocol):
+    """A client's side of one table."""
+
+    @property
+    def streams(self) -> list[Stream]: ...
+
+    def alert(self) -> None:
+        """Has the next call check the session, which hot paths otherwise skip."""
+
+    def tick(self) -> bool:
+        """Sends what has waited long enough. Whether some is still waiting."""
+
+    def flush(self, deadline: Deadline, closing: bool) -> None: ...
+
+
+Link = TypeVar("Link", bound=TableLink)
+
+
+def addresses_in_use() -> set[str]:
+    """The addresses of this process's clients that are alive and not closed."""
+    return {address for session in process.open_members() for address in session.addresses}
+
+
+class Session(Generic[Link]):
+    sender: Sender  # once connected
+
+    def __init__(self, addresses: list[str], access: Access, owner: object) -> None:
+        self.addresses, self.access = addresses, access
+        self._connecting = threading.Lock()
+        self._cluster: Cluster | None = None
+        self._troubles: collections.deque[ReplayError] = collections.deque(maxlen=100)
+        self.links: dict[str, Link] = {}
+        self.pid = os.getpid()
+        self.closed = self._closing = False
+        process.enrol(self)
+        weakref.finalize(owner, self._close_dropped).atexit = False
+
+    @property
+    def shards(self) -> list[Shard]:
+        return self._cluster.shards if self._cluster else []
+
+    def deadline(self, timeout: float | None = None) -> Deadline:
+        return Deadline(timeout, self.access.connect_timeout, lambda: self.closed)
+
+    def cluster(self, deadline: Deadline) -> Cluster:
+        self.check()
+        while self._cluster is None:
+            process.claim_grpc()
+            shielded(lambda: self._connect(deadline), deadline)
+            self.check()
+        return self._cluster
+
+    def _connect(self, deadline: Deadline) -> None:
+        found = Cluster(self.addresses, self.access, deadline)
+        with self._connecting:
+            if self._cluster is None and not self.closed:
+                self.sender = Sender(self._tick, self.report)
+                # Unlike atexit, this also runs when a multiprocessing child returns.
+                self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=10)
+                self._cluster = found
+        if self._cluster is not found:  # another thread was quicker
+            found.close()
+
+    def link(self, table: str, make: Callable[[Cluster], Link], deadline: Deadline) -> Link:
+        cluster = self.cluster(deadline)
+        cluster.table(table, deadline)
+
+        def add() -> None:
+            if self._closing:
+                raise ReplayError("the client was closed")
+            if table not in self.links:
+                self.links = {**self.links, table: make(cluster)}  # others may be iterating
+
+        if self._closing or table not in self.links:
+            self.sender.run(add)
+        return self.links[table]
+
+    def _tick(self) -> bool:
+        return bool([link for link in self.links.values() if link.tick()])
+
+    def report(self, trouble: ReplayError) -> None:
+        """Has the client's next call raise this."""
+        self._troubles.append(trouble)
+        self.alert()
+
+    def alert(self) -> None:
+        for link in self.links.values():
+            link.alert()
+
+    def check(self) -> None:
+        if self.pid != os.getpid():
+            raise ReplayError("a writer or an iterator can't cross a fork: make it in the child")
+        if self.closed:
+            raise ReplayError("the client was closed")
+        if self._troubles:
+            first, *others = [self._troubles.popleft() for _ in range(len(self._troubles))]
+            for other in others:
+                first.add_note(f"Also: {other}")
+            raise first
+
+    def flush(self, deadline: Deadline, closing: bool = False) -> None:
+        for link in self.links.values():
+            link.flush(deadline, closing)
+        self.check()
+
+    def close(self, timeout: float | None = None) -> None:
+        """If it is interrupted, sending goes on, and the next close or the exit finishes it."""
+        if self.closed or self.pid != os.getpid():
+            return
+        with self._connecting:
+            self._closing = True
+            if self._cluster is None:
+                self.closed = True
+                return
+        try:
+            self.sender.run(self.alert)  # also waits for a link that is being added
+            self.flush(self.deadline(timeout), closing=True)
+        except Exception:
+            self.sender.run(self._disconnect)
+            raise
+        self.sender.run(self._disconnect)
+
+    def close_or_log(self, timeout: float | None = None) -> None:
+        try:
+            self.close(timeout)
+        except ReplayError as error:
+            log.error("while closing: %s", error)
+
+    def _exit(self) -> None:
+        self.close_or_log(HURRIED_FLUSH if self._closing else None)
+
+    def _close_dropped(self) -> None:
+        """The collector may call this on any thread, so the sender does the work."""
+        if self.closed or self._cluster is None or self.pid != os.getpid():
+            self.closed = True
+            return
+        task = Task(self.close_or_log)
+        self.sender.post(task.run)
+        # The client's threads and gRPC's are all daemons, and would wait for themselves.
+        may_wait = on_main_thread() or not threading.current_thread().daemon
+        if may_wait and not task.wait(HURRIED_FLUSH):
+            log.warning("a client was dropped with writes unconfirmed; it goes on sending them")
+
+    def _disconnect(self) -> None:
+        if self.closed or self._cluster is None:
+            return
+        self.closed = True
+        self.alert()
+        self._at_exit.cancel()
+        self.sender.stop()
+        streams = [stream for link in self.links.values() for stream in link.streams]
+        for stream in streams:
+            stream.close()
+        # With no new threads, a channel may have none to end its calls, and never finish closing.
+        if start_thread(lambda: None):
+            self._cluster.close()
+        for stream in streams:
+            stream.join()

@@ -1,0 +1,1 @@
+"""What clients and shards both mean by the data. Nothing here opens a connection."""

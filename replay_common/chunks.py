@@ -1,0 +1,76 @@
+"""Compression of large fields: a few consecutive rows to an LZ4 block."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import cramjam
+import numpy as np
+
+from replay_common.arrays import Array, Rows
+from replay_common.errors import InvalidInputError
+from replay_common.limits import MIB
+
+MIN_ROW_BYTES = 2048  # below this, a Python object for each chunk costs more than it saves
+MAX_CHUNK_ROWS = 16
+MAX_CHUNK_BYTES = MIB  # of a chunk with several rows
+
+# Longer chunks shrink better, but a draw must unpack all of each one that it touches.
+_CHUNK_BYTES = 43_000
+# A draw sends whole chunks, so one that hardly shrinks costs more on the wire than its raw row.
+_WORTH_IT = 2 / 3
+
+_compress = cramjam.lz4.compress_block
+_decompress_into = cramjam.lz4.decompress_block_into
+
+
+@dataclass
+class Chunks:
+    blobs: list[bytes]  # raw if as long as its rows
+    rows: Array  # how many each blob holds
+
+
+def rows_per_chunk(row_bytes: int) -> int:
+    return min(max(_CHUNK_BYTES // row_bytes, 1), 8)
+
+
+def pack(rows: Rows, run_lengths: Sequence[int]) -> Chunks:
+    """Compresses each run of similar rows by itself. What doesn't shrink stays raw, row by row."""
+    most = rows_per_chunk(rows.shape[1])
+    blobs: list[bytes] = []
+    counts: list[int] = []
+    failures = start = 0
+    for length in run_lengths:
+        first, pieces = start, -(-length // most)
+        for piece in range(1, pieces + 1):
+            stop = first + length * piece // pieces
+            block = rows[start:stop]
+            # After failures in a row, ever fewer chunks are tried, down to one in eight.
+            hopeful = failures in (0, 1, 2, 4) or failures % 8 == 0
+            blob = _compress(block.reshape(-1).data, store_size=False) if hopeful else None
+            if blob is not None and len(blob) <= _WORTH_IT * block.size:
+                blobs.append(bytes(blob))
+                counts.append(len(block))
+                failures = 0
+            else:
+                blobs += [row.tobytes() for row in block]
+                counts += [1] * len(block)
+                failures += 1
+            start = stop
+    return Chunks(blobs, np.array(counts, np.int64))
+
+
+def check(chunks: Chunks, row_bytes: int, where: str) -> None:
+    """Unpacks every chunk once, so that none can fail in a learner."""
+    most = max(min(MAX_CHUNK_ROWS, MAX_CHUNK_BYTES // row_bytes), 1)
+    if chunks.rows.min() < 1 or chunks.rows.max() > most:
+        raise InvalidInputError(f"{where}: a chunk must hold from 1 to {most} rows")
+    scratch = np.empty(int(chunks.rows.max()) * row_bytes, np.uint8).data
+    for blob, size in zip(chunks.blobs, (chunks.rows * row_bytes).tolist(), strict=True):
+        try:
+            sound = len(blob) == size or (
+                0 < len(blob) < size and _decompress_into(blob, scratch[:size], size) == size
+            )
+        except cramjam.DecompressionError:
+            sound = False
+        if not sound:
+            raise InvalidInputError(f"{where}: a chunk does not unpack to its {size:,} bytes")

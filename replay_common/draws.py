@@ -1,0 +1,90 @@
+"""The rules for a draw, which a learner applies to the cluster and a shard to itself."""
+
+from dataclasses import dataclass
+
+from replay_common import limits
+from replay_common.errors import InvalidInputError
+from replay_common.schema import Schema
+from replay_common.settings import TableSpec
+from replay_common.views.episodes import Episodes
+from replay_common.views.items import Items
+from replay_common.views.transitions import Transitions
+from replay_common.views.view import StepBytes, View
+
+_ITEMS, _TRANSITIONS, _EPISODES = Items(), Transitions(), Episodes()
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    """Why a draw must wait."""
+
+    reason: str
+    lacks_data: bool  # or else it waits for the ratio
+
+
+def check_draw(spec: TableSpec, view: object, count: int, distinct: bool) -> None:
+    """Refuses a draw that no data could ever meet."""
+    if not isinstance(view, View | None):
+        raise InvalidInputError(
+            f"view must be one such as Transitions(...), Sequences(...) or Episodes(...); "
+            f"got {view!r}"
+        )
+    span = 1 if view is None else view.window.span
+    if span > spec.share(0):
+        raise InvalidInputError(
+            f"{view} spans {span:,} steps of one episode, but a shard of table "
+            f"{spec.name!r} has a capacity of {spec.share(0):,}: shorten it, or raise capacity"
+        )
+    limits.within("steps in one batch", count * span, limits.MAX_BATCH_STEPS)
+    if distinct and spec.traits.prioritized:
+        raise InvalidInputError(
+            f"table {spec.name!r} is prioritized and refuses replace=False, "
+            f"under which its probabilities would not hold"
+        )
+    if distinct and count > spec.capacity:
+        raise InvalidInputError(
+            f"table {spec.name!r} has a capacity of {spec.capacity:,}, "
+            f"too few for {count:,} draws with replace=False"
+        )
+
+
+def resolve_view(spec: TableSpec, view: View | None, schema: Schema) -> View:
+    """The view that a request means, where None asks for the table's default."""
+    if schema.episodic:
+        return view or (_EPISODES if spec.traits.whole_episodes else _TRANSITIONS)
+    if view is not None:
+        raise InvalidInputError(
+            f"table {spec.name!r} holds plain items, which have no {type(view).__name__} "
+            f"view: draw with no view, or write episodes with actor.writer"
+        )
+    return _ITEMS
+
+
+def step_view(schema: Schema) -> View:
+    """The view of one step by itself."""
+    return _TRANSITIONS if schema.episodic else _ITEMS
+
+
+def step_bytes(schema: Schema, packed_by: TableSpec | None = None) -> StepBytes:
+    """With `packed_by`, what that table keeps in chunks is left out."""
+    sizes = [packed_by.codec(f).cell_bytes if packed_by else f.row_bytes for f in schema.fields]
+    reward = sum(sizes[number] for number in schema.numbers.get("reward", ()))
+    return StepBytes(sum(sizes[: schema.obs_fields]), sum(sizes[schema.obs_fields :]), reward)
+
+
+def shortfall(
+    spec: TableSpec, size: int, mass: float, needed: int, lead: float
+) -> Shortfall | None:
+    """Why a draw of `needed` distinct steps, or of any if that is 0, can't be met yet."""
+    has = f"table {spec.name!r} has {size:,} steps"
+    if size < spec.min_size:
+        note = " (only finished episodes count)" if spec.traits.whole_episodes else ""
+        return Shortfall(f"{has}, needs {spec.min_size:,}{note}", lacks_data=True)
+    if mass <= 0:
+        return Shortfall(f"{has}, of which this view can draw none yet", lacks_data=True)
+    if mass < needed:
+        reason = f"{has}, {mass:,.0f} drawable, and needs {needed:,} for replace=False"
+        return Shortfall(reason, lacks_data=True)
+    if why := spec.ratio.why_draws_wait(lead):
+        return Shortfall(f"table {spec.name!r} {why}", lacks_data=False)
+    return None

@@ -1,0 +1,19 @@
+"""The kinds of table. Code reads a kind's traits, and never compares its name."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal["uniform", "prioritized", "episodic"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    prioritized: bool = False  # priorities decide the chances
+    whole_episodes: bool = False  # episodes are taken in and evicted whole, and there are no items
+
+
+TRAITS: dict[str, Traits] = {
+    "uniform": Traits(),
+    "prioritized": Traits(prioritized=True),
+    "episodic": Traits(whole_episodes=True),
+}

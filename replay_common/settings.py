@@ -1,0 +1,78 @@
+"""A table's settings, as its shards tell them to clients."""
+
+import difflib
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from replay_common import limits
+from replay_common.codecs import Codec, codec_for
+from replay_common.errors import InvalidInputError
+from replay_common.fields import Field
+from replay_common.kinds import TRAITS, Traits
+from replay_common.priorities import max_priority
+from replay_common.ratio import Ratio
+from replay_common.schema import Schema
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    name: str
+    kind: str
+    capacity: int
+    min_size: int
+    alpha: float
+    epsilon: float
+    samples_per_insert: float  # 0 if the table holds no ratio
+    tolerance: float
+    compression: str
+    shards: int
+
+    @functools.cached_property
+    def traits(self) -> Traits:
+        if self.kind not in TRAITS:
+            raise InvalidInputError(
+                f"table {self.name!r} is of the kind {self.kind!r}: upgrade this client to use it"
+            )
+        return TRAITS[self.kind]
+
+    @functools.cached_property
+    def ratio(self) -> Ratio:
+        return Ratio(self.samples_per_insert, self.tolerance, self.min_size)
+
+    @functools.cached_property
+    def max_priority(self) -> float:
+        return max_priority(self.alpha)
+
+    def share(self, shard: int) -> int:
+        """A shard's part of the capacity."""
+        return self.capacity // self.shards + (shard < self.capacity % self.shards)
+
+    def codec(self, field: Field) -> Codec:
+        return codec_for(field, self.compression)
+
+    def check_schema(self, schema: Schema) -> None:
+        if self.traits.whole_episodes and not schema.episodic:
+            raise InvalidInputError(
+                f"table {self.name!r} is {self.kind} and takes no plain items: "
+                f"use actor.writer or actor.insert_episode"
+            )
+
+    def too_long(self, length: int, room: str) -> InvalidInputError:
+        return InvalidInputError(
+            f"an episode of {length:,} steps or more is too large for {self.kind} table "
+            f"{self.name!r}, where each shard has {room}"
+        )
+
+
+def table_named(name: object, tables: Mapping[str, T]) -> T:
+    if isinstance(name, str) and name in tables:
+        return tables[name]
+    shown = repr(name)[: limits.MAX_NAME_LENGTH]
+    known = ", ".join(map(repr, tables))[:2000]
+    nearest = difflib.get_close_matches(shown.strip("'"), tables, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    raise InvalidInputError(f"there is no table {shown}; the server has {known}.{hint}")

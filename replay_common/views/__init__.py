@@ -1,0 +1,4 @@
+"""Views: the shapes in which stored steps can be drawn.
+
+Each view is one module here, named as its field in the `View` message of replay.proto.
+"""

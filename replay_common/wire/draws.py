@@ -1,0 +1,59 @@
+"""Views and what was drawn, in messages."""
+
+import functools
+import importlib
+
+import numpy as np
+
+from replay_common.arrays import dtype_named
+from replay_common.drawn import Drawn, Outputs
+from replay_common.views.view import View
+from replay_common.wire import replay_pb2 as pb
+from replay_common.wire import tensors
+from replay_common.wire.schemas import parse_schema
+
+
+@functools.lru_cache(maxsize=64)
+def write_view(view: View | None) -> pb.View:
+    """None asks for the table's default."""
+    if view is None:
+        return pb.View()
+    message = pb.View(**{view.name: view.options()})
+    getattr(message, view.name).SetInParent()  # even if it has no options
+    return message
+
+
+def read_view(message: pb.View) -> View | None:
+    return _parse_view(message.SerializeToString())
+
+
+@functools.lru_cache(maxsize=64)
+def _parse_view(data: bytes) -> View | None:
+    message = pb.View.FromString(data)
+    if (name := message.WhichOneof("kind")) is None:
+        return None
+    given = getattr(message, name)
+    # The protocol is the one list of views. Each has a module and a class named as they are there.
+    module = importlib.import_module(f"replay_common.views.{name}")
+    view_type: type[View] = getattr(module, given.DESCRIPTOR.name)
+    fields = given.DESCRIPTOR.fields_by_name
+    return view_type.from_options({option: getattr(given, option) for option in fields})
+
+
+def read_drawn(message: pb.Drawn) -> Drawn:
+    """The arrays are read-only. NumPy checks that each has the bytes that its shape needs."""
+    schema = parse_schema(message.schema)
+    chunks = {number: tensors.read_chunks(each, "drawn") for number, each in message.chunks.items()}
+    outputs: Outputs = {}
+    for output in message.outputs:
+        number, tensor = output.field if output.HasField("field") else None, output.tensor
+        shape = tensor.shape[:]
+        if number is None or number in chunks:
+            array = np.ndarray(shape, dtype_named(tensor.dtype), tensor.data)
+        else:
+            field = schema.fields[number]
+            shape[len(shape) - len(field.shape) :] = [field.row_bytes]
+            array = np.ndarray(shape, np.uint8, tensor.data)
+        outputs[output.name, number] = array
+    keys = np.frombuffer(message.keys.data, np.int64)
+    return Drawn(schema, outputs, chunks, keys, np.frombuffer(message.probabilities.data))

@@ -1,0 +1,1 @@
+"""Which steps can be drawn, and with what chances."""

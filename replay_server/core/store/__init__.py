@@ -1,0 +1,1 @@
+"""Stores: where a table's steps are kept."""

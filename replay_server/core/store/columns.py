@@ -1,0 +1,140 @@
+"""Columns: how a shard keeps one field. There is one type of column for each codec."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from replay_common.arrays import Array
+from replay_common.chunks import Chunks
+from replay_common.codecs import Codec, Compressed, Plain
+from replay_server.core.records import Buffers
+from replay_server.core.store.entries import Entries
+from replay_server.core.store.ring import Ring
+
+_ROW_BITS = 4
+_ROW_MASK = (1 << _ROW_BITS) - 1
+_OVERHEAD = 72  # bytes for each chunk: a bytes object, its allocation and its entry
+
+
+class Column:
+    """A cell for each slot of the ring, and here each cell is its row.
+
+    The rest of the shard copies cells and never looks inside them. Each cell that `take_in` gives
+    has one owner, which must release it once.
+    """
+
+    chunk_bytes = 0  # held outside the ring
+
+    def __init__(self, codec: Codec, ring: Ring) -> None:
+        self.cells = ring.column(np.uint8, codec.cell_bytes)
+
+    def take_in(self, cells: Array, chunks: Chunks | None) -> Array:
+        """From cells as a codec gives them to cells as they are stored."""
+        return cells
+
+    def hand_out(self, cells: list[Array]) -> tuple[list[Array], Chunks | None]:
+        """The reverse. The chunks outlive any eviction."""
+        return cells, None
+
+    def release(self, cells: Array, but: Array | None = None) -> None:
+        pass
+
+    def evict(self, slots: Array) -> None:
+        pass
+
+    def merge_copies(self, cells: Array, firsts: Array, earlier: Array) -> None:
+        """Keeps once what `cells[firsts]` share with the cells in the `earlier` slots."""
+
+    def bytes_by_run(self, cells: Array, firsts: Array, repeated: Array) -> Array | int:
+        """What each run adds outside the ring. A `repeated` first row is held already."""
+        return 0
+
+    def encode(self, cells: Array) -> Buffers:
+        return [cells]
+
+    def decode(self, buffers: Iterator[memoryview], count: int) -> tuple[Array, Chunks | None]:
+        return np.frombuffer(next(buffers), np.uint8).reshape(count, self.cells.shape[1]), None
+
+
+class ChunkColumn(Column):
+    """A cell is an int64, chunk << 4 | row, or 0 for zeros. A chunk goes with its last row."""
+
+    def __init__(self, codec: Codec, ring: Ring) -> None:
+        self.cells = ring.column(np.int64)
+        self._chunks = Entries(blob=object, size=np.int32, rows=np.uint8, owned=np.int8)
+
+    def take_in(self, cells: Array, chunks: Chunks | None) -> Array:
+        assert chunks is not None
+        table, count = self._chunks, len(chunks.blobs)
+        numbers = table.allocate(count)
+        sizes = np.fromiter(map(len, chunks.blobs), np.int64, count)
+        table["blob"][numbers] = np.fromiter(chunks.blobs, object, count)
+        table["size"][numbers] = sizes
+        table["rows"][numbers] = table["owned"][numbers] = chunks.rows
+        self.chunk_bytes += int(sizes.sum()) + count * _OVERHEAD
+        firsts = np.cumsum(chunks.rows) - chunks.rows
+        every_row = np.repeat((numbers << _ROW_BITS) - firsts, chunks.rows)
+        every_row += np.arange(len(every_row))
+        if len(cells) < len(every_row):
+            self.release(np.delete(every_row, cells - 1))
+        used: Array = every_row[cells - 1]
+        return used
+
+    def hand_out(self, cells: list[Array]) -> tuple[list[Array], Chunks]:
+        flat = np.concatenate([[0], *(each.reshape(-1) for each in cells)])
+        numbers, chunk_of = np.unique(flat >> _ROW_BITS, return_inverse=True)
+        rows = self._chunks["rows"][numbers].astype(np.int64)
+        rows[0] = 1  # chunk 0 is the row of zeros
+        row_numbers = (np.cumsum(rows) - rows)[chunk_of] + (flat & _ROW_MASK)
+        parts = np.split(row_numbers[1:], np.cumsum([each.size for each in cells[:-1]], dtype=int))
+        return (
+            [part.reshape(each.shape) for part, each in zip(parts, cells, strict=True)],
+            Chunks(self._chunks["blob"][numbers[1:]].tolist(), rows[1:]),
+        )
+
+    def release(self, cells: Array, but: Array | None = None) -> None:
+        table, cells = self._chunks, cells if but is None else np.setdiff1d(cells, but)
+        numbers, counts = np.unique(cells[cells != 0] >> _ROW_BITS, return_counts=True)
+        table["owned"][numbers] -= counts.astype(np.int8)
+        unowned = numbers[table["owned"][numbers] == 0]
+        self.chunk_bytes -= int(table["size"][unowned].sum()) + len(unowned) * _OVERHEAD
+        table.free(unowned)
+
+    def evict(self, slots: Array) -> None:
+        self.release(self.cells[slots])
+
+    def merge_copies(self, cells: Array, firsts: Array, earlier: Array) -> None:
+        """A chunk is a copy if it equals the earlier cell's, and the two rows are consecutive."""
+        table, before = self._chunks, self.cells[earlier]
+        follows = (before != 0) & (cells[firsts] & _ROW_MASK == (before & _ROW_MASK) + 1)
+        copies, kept = cells[firsts[follows]] >> _ROW_BITS, before[follows] >> _ROW_BITS
+        equal = table["blob"][copies] == table["blob"][kept]
+        copies, once = np.unique(copies[equal], return_index=True)
+        moving = np.isin(cells >> _ROW_BITS, copies)
+        targets = kept[equal][once][copies.searchsorted(cells[moving] >> _ROW_BITS)]
+        np.add.at(table["owned"], targets, 1)
+        self.release(cells[moving])
+        cells[moving] = targets << _ROW_BITS | cells[moving] & _ROW_MASK
+
+    def bytes_by_run(self, cells: Array, firsts: Array, repeated: Array) -> Array:
+        rows = self._chunks["rows"][cells >> _ROW_BITS]
+        shares = (self._chunks["size"][cells >> _ROW_BITS] + _OVERHEAD) / np.maximum(rows, 1)
+        # A repeated row frees its bytes only if it has its chunk to itself.
+        freed = shares[firsts] * (repeated & (rows[firsts] == 1))
+        sizes: Array = np.add.reduceat(shares, firsts) - freed
+        return sizes
+
+    def encode(self, cells: Array) -> Buffers:
+        [row_numbers], chunks = self.hand_out([cells])
+        sizes = np.fromiter(map(len, chunks.blobs), "<i8")
+        return [row_numbers, chunks.rows.astype(np.uint8), sizes, b"".join(chunks.blobs)]
+
+    def decode(self, buffers: Iterator[memoryview], count: int) -> tuple[Array, Chunks]:
+        row_numbers = np.frombuffer(next(buffers), "<i8").reshape(count)
+        rows = np.frombuffer(next(buffers), np.uint8).astype(np.int64)
+        ends, data = np.cumsum(np.frombuffer(next(buffers), "<i8")).tolist(), next(buffers)
+        blobs = [bytes(data[start:end]) for start, end in zip([0, *ends], ends, strict=False)]
+        return row_numbers, Chunks(blobs, rows)
+
+
+COLUMNS: dict[type[Codec], type[Column]] = {Plain: Column, Compressed: ChunkColumn}

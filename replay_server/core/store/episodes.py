@@ -1,0 +1,220 @@
+"""A store whose steps are linked into episodes."""
+
+import numpy as np
+
+from replay_common.arrays import Array
+from replay_common.drawn import Outputs
+from replay_common.schema import Schema
+from replay_common.settings import TableSpec
+from replay_common.steps import RUN, TERMINATED, TRUNCATED, Name, Steps, names_of
+from replay_common.views.view import Reader
+from replay_server.core.store import links
+from replay_server.core.store.entries import Entries
+from replay_server.core.store.ring import Ring
+from replay_server.core.store.store import Break, Store
+
+
+class EpisodeStore(Store, Reader):
+    """A slot holds a step: the observation acted on, and what came of it.
+
+    The observation after an episode's newest step has no slot, and lives in the episode's entry.
+    Its address is minus the entry's number. `after[slot]` is the address of the next observation.
+    """
+
+    slot_bytes = 20  # the four columns below
+
+    def __init__(self, schema: Schema, spec: TableSpec, ring: Ring) -> None:
+        super().__init__(schema, spec, ring)
+        self.after = ring.column(np.int32)
+        self.before = ring.column(np.int32)  # 0 where there is no earlier step, or it is evicted
+        self.episode = ring.column(np.int32)  # the entry's number, or 0 in an empty slot
+        self.step = ring.column(np.int64)  # the step's number in its episode
+        last_obs = {
+            f"obs{number}": (column.cells.dtype, column.cells.shape[1:])
+            for number, column in enumerate(self.columns[: schema.obs_fields])
+        }
+        self.entries = Entries(
+            sender=np.uint64,
+            name=np.uint64,
+            first=np.int64,  # the number of the oldest step held
+            length=np.int64,  # steps so far, evicted ones included
+            oldest=np.int32,  # the slot of step 0, good while `first` is 0
+            newest=np.int32,  # the newest step's slot
+            ending=np.uint8,
+            **last_obs,
+        )
+
+    @property
+    def bytes(self) -> int:
+        return super().bytes + len(self.entries) * self.entries.bytes_per_entry
+
+    @property
+    def episodes(self) -> int:
+        return len(self.entries)
+
+    def append(self, steps: Steps, order: Array | None) -> Array:
+        assert steps.runs is not None
+        runs, count = steps.runs, steps.count
+        lengths = runs["length"]
+        numbers = self._entries_for(runs)
+        lasts = np.cumsum(lengths) - 1
+        firsts = lasts - lengths + 1
+        run_of = np.repeat(np.arange(len(runs)), lengths)
+        stored = np.arange(count) if order is None else order
+
+        obs_rows = stored + run_of[stored]
+        rest = steps.rest if order is None else [rows.take(order, axis=0) for rows in steps.rest]
+        new = self._write([rows.take(obs_rows, axis=0) for rows in steps.obs] + rest, None, count)
+        slots = np.empty(count, np.int64)  # in the order of the runs
+        slots[stored] = new
+
+        entries = self.entries
+        earlier = entries["newest"][numbers]
+        self.after[slots[:-1]] = slots[1:]
+        self.after[slots[lasts]] = -numbers
+        self.before[slots[1:]] = slots[:-1]
+        self.before[slots[firsts]] = earlier
+        self.after[earlier] = slots[firsts]
+        self.after[0] = 0
+        self.episode[slots] = numbers[run_of]
+        self.step[slots] = np.arange(count) + (runs["start"] - firsts)[run_of]
+        self.changed_ends.append(earlier)
+
+        self._release_last_obs(numbers)
+        for field, rows in enumerate(steps.obs):
+            entries[f"obs{field}"][numbers] = rows[lasts + 1 + np.arange(len(runs))]
+        entries["oldest"][numbers[earlier == 0]] = slots[firsts[earlier == 0]]
+        entries["newest"][numbers] = slots[lasts]
+        entries["length"][numbers] = runs["start"] + lengths
+        entries["ending"][numbers] = runs["ending"]
+        going = runs["ending"] == 0
+        self.open.update(zip(names_of(runs[going]), numbers[going].tolist(), strict=True))
+        return new
+
+    def truncate(self, names: list[Name]) -> None:
+        self._truncate(np.array([self.open.pop(n) for n in names if n in self.open], np.int64))
+
+    def breaks(self) -> list[Break]:
+        late = np.flatnonzero(self.entries["first"])
+        columns = (self.entries[name][late].tolist() for name in ("sender", "name", "first"))
+        return list(zip(*columns, strict=True))
+
+    def evict(self, slots: Array) -> None:
+        super().evict(slots)
+        following = self.after[slots]
+        self.episode[slots] = 0
+        starts = following[self.episode.take(following, mode="clip") != 0]
+        self.before[starts] = 0
+        self.entries["first"][self.episode[starts]] = self.step[starts]
+        self.changed_starts.append(starts)
+
+        # An open episode can go too: its next run brings all that it needs to go on.
+        emptied = -following[following < 0]
+        if len(emptied):
+            still_open = emptied[self.entries["ending"][emptied] == 0]
+            senders, names = self.entries["sender"][still_open], self.entries["name"][still_open]
+            for name in zip(senders.tolist(), names.tolist(), strict=True):
+                del self.open[name]
+            self._release_last_obs(emptied)
+            self.entries.free(emptied)
+
+    def read(self, start: int, stop: int) -> Steps:
+        slots = self.ring.slots_between(start, stop)
+        numbers = self.episode[slots]
+        stamps = None
+        stretches = np.flatnonzero(np.diff(numbers, prepend=0))
+        if len(np.unique(numbers[stretches])) < len(stretches):  # episodes are interleaved
+            _, first_seen, which = np.unique(numbers, return_index=True, return_inverse=True)
+            stamps = np.argsort(first_seen[which], kind="stable")
+            slots, numbers = slots[stamps], numbers[stamps]
+        firsts = np.flatnonzero(np.diff(numbers, prepend=0))
+        ends = np.append(firsts[1:], len(slots))
+        following = self.after[slots[ends - 1]]
+
+        runs = np.empty(len(firsts), RUN)
+        runs["sender"] = self.entries["sender"][numbers[firsts]]
+        runs["episode"] = self.entries["name"][numbers[firsts]]
+        runs["start"] = self.step[slots[firsts]]
+        runs["length"] = ends - firsts
+        runs["ending"] = self._endings(following)
+        obs = list(self.observations("obs", np.insert(slots, ends, following)).values())
+        rest = [column.cells.take(slots, axis=0) for column in self.columns[len(obs) :]]
+        return Steps(len(slots), obs, rest, runs, stamps=stamps)
+
+    # What views read. `Reader` describes these.
+
+    def ahead(self, slots: Array, steps: int) -> Array:
+        return links.walk(self.after, slots, steps)
+
+    def behind(self, slots: Array, steps: int) -> Array:
+        return links.walk(self.before, slots, steps)
+
+    def observations(self, name: str, addresses: Array) -> Outputs:
+        outputs: Outputs = {}
+        last = (addresses < 0).nonzero()
+        for number in range(self.schema.obs_fields):
+            cells = self.columns[number].cells.take(addresses, axis=0, mode="clip")
+            if len(last[0]):
+                cells[last] = self.entries[f"obs{number}"][-addresses[last]]
+            outputs[name, number] = cells
+        return outputs
+
+    def flags(self, addresses: Array) -> Outputs:
+        endings = self._endings(addresses)
+        return {
+            ("terminated", None): endings & TERMINATED != 0,
+            ("truncated", None): endings & TRUNCATED != 0,
+        }
+
+    def episode_lengths(self, slots: Array) -> Array:
+        lengths: Array = self.entries["length"][self.episode[slots]]
+        return lengths
+
+    def whole_episodes(self, firsts: Array) -> Array:
+        lengths = self.episode_lengths(firsts)
+        ends = np.cumsum(lengths)
+        places = ends - lengths
+        # Guess that each episode was stored in one piece, and follow the links of the others.
+        slots = self.ring.slot_of(np.repeat(firsts - 1 - places, lengths) + np.arange(ends[-1]))
+        scattered = slots[ends - 1] != self.entries["newest"][self.episode[firsts]]
+        links.fill(slots, places[scattered], self.after, firsts[scattered], lengths[scattered])
+        return slots
+
+    def _endings(self, addresses: Array) -> Array:
+        """How the episode ended at each of these observations: 0 unless it is the last."""
+        return self.entries["ending"].take(-addresses, mode="clip")
+
+    def _slots_before(self, steps: Steps) -> Array:
+        assert steps.runs is not None
+        numbers = [self.open.get(name, 0) for name in names_of(steps.runs)]
+        continued = self.entries["length"][numbers] == steps.runs["start"]
+        slots: Array = self.entries["newest"][numbers] * continued
+        return slots
+
+    def _entries_for(self, runs: Array) -> Array:
+        """Each run's episode: the open one that it continues, or a new one."""
+        names = names_of(runs)
+        numbers = np.array([self.open.pop(name, 0) for name in names], np.int64)
+        broken = self.entries["length"][numbers] != runs["start"]
+        if self.expected_breaks:
+            starts = zip(names, runs["start"].tolist(), strict=True)
+            broken |= [(*name, start) in self.expected_breaks for name, start in starts]
+        broken &= numbers != 0
+        if broken.any():
+            self._truncate(numbers[broken])
+            numbers[broken] = 0
+        fresh = numbers == 0
+        if fresh.any():
+            numbers[fresh] = made = self.entries.allocate(int(fresh.sum()))
+            self.entries["sender"][made] = runs["sender"][fresh]
+            self.entries["name"][made] = runs["episode"][fresh]
+            self.entries["first"][made] = runs["start"][fresh]
+        return numbers
+
+    def _truncate(self, numbers: Array) -> None:
+        self.entries["ending"][numbers] = TRUNCATED
+        self.changed_ends.append(self.entries["newest"][numbers])
+
+    def _release_last_obs(self, numbers: Array) -> None:
+        for field in range(self.schema.obs_fields):
+            self.columns[field].release(self.entries[f"obs{field}"][numbers])

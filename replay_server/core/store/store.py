@@ -1,0 +1,146 @@
+"""The rows of every field, oldest out first."""
+
+import numpy as np
+
+from replay_common.arrays import Array
+from replay_common.chunks import Chunks
+from replay_common.drawn import Label, Outputs
+from replay_common.schema import Schema
+from replay_common.settings import TableSpec
+from replay_common.steps import RUN, Name, PackedSteps, Steps
+from replay_server.core.records import Buffers
+from replay_server.core.store.columns import COLUMNS
+from replay_server.core.store.ring import Ring
+
+Break = tuple[int, int, int]  # a sender, its name for an episode, and the number of a step
+
+
+class Store:
+    """Plain items, which belong to no episode. `EpisodeStore` adds the links between steps."""
+
+    slot_bytes = 0  # apart from the cells
+
+    def __init__(self, schema: Schema, spec: TableSpec, ring: Ring) -> None:
+        self.schema, self.ring = schema, ring
+        codecs = map(spec.codec, schema.fields)
+        self.columns = [COLUMNS[type(codec)](codec, ring) for codec in codecs]
+        self.open: dict[Name, int] = {}  # the entry of each open episode
+        self.expected_breaks: set[Break] = set()  # while a snapshot is being restored
+        # Slots that became or stopped being the first or last held of their episode. Which steps
+        # are drawable near them may have changed. The indexes empty these lists.
+        self.changed_starts: list[Array] = []
+        self.changed_ends: list[Array] = []
+
+    @property
+    def chunk_bytes(self) -> int:
+        return sum([column.chunk_bytes for column in self.columns])
+
+    @property
+    def bytes(self) -> int:
+        return len(self.ring) * self.ring.bytes_per_slot + self.chunk_bytes
+
+    @property
+    def episodes(self) -> int:
+        """How many have a step in the ring, open or finished."""
+        return 0
+
+    def append(self, steps: Steps, order: Array | None) -> Array:
+        """Stores steps that there is room for, in this order. Returns their slots."""
+        return self._write(steps.rest, order, steps.count)
+
+    def truncate(self, names: list[Name]) -> None:
+        """Ends those of these episodes that are open."""
+
+    def breaks(self) -> list[Break]:
+        """Where each episode that is held without its start begins."""
+        return []
+
+    def evict(self, slots: Array) -> None:
+        """`slots` are those of the oldest steps."""
+        for column in self.columns:
+            column.evict(slots)
+        self.ring.tail += len(slots)
+
+    def read(self, start: int, stop: int) -> Steps:
+        """The steps at these positions, as `append` would take them."""
+        cells = [self.ring.read(column.cells, start, stop) for column in self.columns]
+        return Steps(stop - start, [], cells)
+
+    def rows(self, part: str, addresses: Array) -> Outputs:
+        return {
+            (part, number): self.columns[number].cells.take(addresses, axis=0, mode="clip")
+            for number in self.schema.numbers.get(part, ())
+        }
+
+    def take_in(self, packed: PackedSteps) -> Steps:
+        """Keeps the chunks. The steps that it returns must be appended, or released."""
+        steps, chunks = packed.steps, packed.chunks
+        pairs = enumerate(zip(self.columns, steps.columns, strict=True))
+        return steps.with_columns(
+            [each.take_in(cells, chunks.get(n)) for n, (each, cells) in pairs]
+        )
+
+    def release(self, steps: Steps, but: Steps | None = None) -> None:
+        """Lets go of steps that will never be appended."""
+        for number, cells in enumerate(steps.columns):
+            self.columns[number].release(cells, but.columns[number] if but else None)
+
+    def hand_out(self, steps: Steps) -> PackedSteps:
+        """The reverse of `take_in`, though the store still holds the steps."""
+        outputs: Outputs = {("", number): cells for number, cells in enumerate(steps.columns)}
+        chunks = self.hand_out_drawn(outputs)
+        return PackedSteps(steps.with_columns(list(outputs.values())), chunks)
+
+    def hand_out_drawn(self, outputs: Outputs) -> dict[int, Chunks]:
+        """The chunks that these cells need, each once. Changes the cells to refer to them."""
+        by_field: dict[int, list[Label]] = {}
+        for label in outputs:
+            if label[1] is not None:
+                by_field.setdefault(label[1], []).append(label)
+        found = {}
+        for number, labels in by_field.items():
+            cells, chunks = self.columns[number].hand_out([outputs[label] for label in labels])
+            if chunks is not None:
+                found[number] = chunks
+                outputs.update(zip(labels, cells, strict=True))
+        return found
+
+    def merge_copies(self, steps: Steps) -> None:
+        """Call this before appending a slice of a snapshot, which may repeat the last's chunks."""
+        earlier = self._slots_before(steps)
+        for number, cells in enumerate(steps.columns):
+            self.columns[number].merge_copies(cells, steps.first_rows(number), earlier)
+
+    def encode(self, position: int, steps: Steps) -> Buffers:
+        buffers: Buffers = [np.array([position, steps.count], "<u8")]
+        buffers += [b"" if each is None else each for each in (steps.runs, steps.stamps)]
+        for column, cells in zip(self.columns, steps.columns, strict=True):
+            buffers += column.encode(cells)
+        return buffers
+
+    def decode(self, buffers: Buffers) -> tuple[int, PackedSteps]:
+        remaining, split = iter(buffers), self.schema.obs_fields
+        position, count = np.frombuffer(next(remaining), "<u8").tolist()
+        runs, stamps = np.frombuffer(next(remaining), RUN), np.frombuffer(next(remaining), "<i8")
+        lengths = runs["length"].tolist() if self.schema.episodic else [count]
+        if sum(lengths) != count or min(lengths, default=0) < 1 or len(stamps) not in (0, count):
+            raise ValueError("its runs don't add up to its steps")
+        fields = [
+            column.decode(remaining, count + len(runs) if number < split else count)
+            for number, column in enumerate(self.columns)
+        ]
+        cells = [cells for cells, _ in fields]
+        steps = Steps(count, cells[:split], cells[split:])
+        steps.runs, steps.stamps = runs if len(runs) else None, stamps if len(stamps) else None
+        return position, PackedSteps(steps, {n: each for n, (_, each) in enumerate(fields) if each})
+
+    def _slots_before(self, steps: Steps) -> Array:
+        """For each run, the slot of the step that it follows, or 0. Items make one run."""
+        return self.ring.slot_of(np.array([self.ring.head - 1])) * bool(len(self.ring))
+
+    def _write(self, fields: list[Array], order: Array | None, count: int) -> Array:
+        ring = self.ring
+        for column, cells in zip(self.columns, fields, strict=True):
+            ring.write(column.cells, ring.head, cells if order is None else cells.take(order, 0))
+        ring.advance(count)
+        return ring.slots_between(ring.head - count, ring.head)

@@ -1,0 +1,1 @@
+"""What a shard measures, and how `top` and Prometheus get it."""

@@ -1,0 +1,1 @@
+"""Shard processes: what each runs, and how they are started and watched."""

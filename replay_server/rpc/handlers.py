@@ -1,0 +1,245 @@
+"""The service's calls, from messages to served tables and back. replay.proto is their contract."""
+
+import collections
+import secrets
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from replay_common.addresses import split_address
+from replay_common.errors import InvalidInputError, ReplayError
+from replay_common.settings import table_named
+from replay_common.steps import PackedSteps
+from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.draws import read_view
+from replay_common.wire.inserts import read_insertion, read_updates, write_steps
+from replay_common.wire.schemas import read_schema, write_schema, write_spec
+from replay_common.wire.tensors import write_array
+from replay_common.wire.versions import PROTOCOL, refuse_unknown_fields
+from replay_server.config import ShardConfig
+from replay_server.core.records import Buffers
+from replay_server.monitoring.stats import Stats, table_info
+from replay_server.rpc.framing import write_drawn
+from replay_server.rpc.gossip import Gossip
+from replay_server.rpc.routing import Context, parsed, refusal_for, shortened
+from replay_server.rpc.weights import Weights
+from replay_server.shard.pages import read_page
+from replay_server.shard.served_table import DrawRequest, ServedTable
+
+_REMEMBERED_REFUSALS = 10_000
+
+
+class Handlers:
+    def __init__(
+        self, config: ShardConfig, tables: dict[str, ServedTable], gossip: Gossip, weights: Weights
+    ) -> None:
+        self._config, self._tables, self._gossip, self._weights = config, tables, gossip, weights
+        self.measured = Stats(tables.values())
+        self._place = pb.Place(index=config.index, shards=len(config.peers))
+        self._schemas: dict[ServedTable, bytes] = {}  # serialized, for every batch
+        # If a refusal's reply is lost, the request that is sent again must not pass for stored.
+        self._refusals: collections.OrderedDict[tuple[str, int, int], pb.Refusal]
+        self._refusals = collections.OrderedDict()
+
+    async def describe(self, request: pb.DescribeRequest, _: Context) -> pb.DescribeResponse:
+        return pb.DescribeResponse(
+            cluster=self._config.cluster,
+            place=self._place,
+            peers=self._config.peers,
+            one_host=len({split_address(peer)[0] for peer in self._config.peers}) == 1,
+            tables=[write_spec(served.spec) for served in self._tables.values()],
+            protocol=PROTOCOL,
+            alive=await self._gossip.probe(request.probe[: len(self._config.peers)]),
+        )
+
+    async def declare(self, request: pb.DeclareRequest, _: Context) -> pb.DeclareResponse:
+        served = self._served(request.table)
+        if request.HasField("proposal"):
+            served.declare(read_schema(request.proposal))
+        schema = write_schema(served.table.schema) if served.table.schema else None
+        response = pb.DeclareResponse(turn=served.turns, schema=schema)
+        served.turns += request.take_turn
+        return response
+
+    async def insert(self, context: Context) -> None:
+        if (raw := await context.read()) is grpc.aio.EOF:
+            return
+        request = parsed(pb.InsertRequest, raw)
+        served, sender = self._open(request), request.open.writer or secrets.randbits(63) + 1
+        schema = read_schema(request.open.schema)
+        if (own := served.declare(schema)) != schema:
+            raise InvalidInputError(
+                f"table {served.spec.name!r} holds {own}, but this actor began with {schema}"
+            )
+        with served.absence.connected(sender):
+            first = await self._answer_insert(served, sender, request, raw, context)
+            first.spec.CopyFrom(write_spec(served.spec))
+            await context.write(first)
+            async for raw in _requests(context):
+                request = pb.InsertRequest.FromString(raw)
+                await context.write(
+                    await self._answer_insert(served, sender, request, raw, context)
+                )
+
+    async def _answer_insert(
+        self,
+        served: ServedTable,
+        sender: int,
+        request: pb.InsertRequest,
+        raw: bytes,
+        context: Context,
+    ) -> pb.InsertResponse:
+        key, start = (served.spec.name, sender, request.sequence), time.perf_counter()
+        if (refusal := self._refusals.get(key)) is not None:
+            return pb.InsertResponse(sequence=request.sequence, refusal=refusal)
+        try:
+            refuse_unknown_fields(request)
+            if request.HasField("steps") or request.HasField("late") or request.cut:
+                insertion = read_insertion(request, served.table.schema, served.spec, sender)
+                waited, error, refused_steps = await served.insert(insertion, raw)
+                self.measured[served].answered("insert", start + waited)
+                refusal = refusal_for(error, context, refused_steps) if error else None
+        except Exception as error:
+            refusal = refusal_for(error, context, request.steps.count)
+        if refusal is not None and request.sequence:
+            reason = f"as first sent under sequence {request.sequence}: {refusal.reason}"
+            self._refusals[key] = pb.Refusal(code=refusal.code, reason=reason, steps=refusal.steps)
+            if len(self._refusals) > _REMEMBERED_REFUSALS:
+                self._refusals.popitem(last=False)
+        return pb.InsertResponse(sequence=request.sequence, refusal=refusal)
+
+    async def sample(self, context: Context) -> None:
+        served = None
+        async for raw in _requests(context):
+            request, response = pb.SampleRequest.FromString(raw), pb.SampleResponse()
+            if served is None:
+                served = self._open(request)
+                response.spec.CopyFrom(write_spec(served.spec))
+            start, drawn = time.perf_counter(), []
+            try:
+                refuse_unknown_fields(request)
+                if request.HasField("updates"):
+                    await self._update(served, request.updates)
+                    response.warning = served.changes.trouble
+                if request.HasField("draw"):
+                    drawn = await self._draw(served, request.draw, response)
+                    self.measured[served].answered("sample", start)
+                elif request.HasField("updates"):
+                    self.measured[served].answered("update", start)
+            except Exception as error:
+                response = pb.SampleResponse(refusal=refusal_for(error, context))
+            await context.write(b"".join([response.SerializeToString(), *drawn]))
+
+    async def _draw(
+        self, served: ServedTable, draw: pb.Draw, response: pb.SampleResponse
+    ) -> Buffers:
+        """Fills in all of `response` but what was drawn, which it returns serialized."""
+        view, table, status = read_view(draw.view), served.table, response.status
+        request = DrawRequest(view, draw.count, draw.distinct, draw.admitted, draw.chunks)
+        status.mass, drawn, shortfall = await served.draw(request)
+        status.size, status.full = table.size, table.evicted > 0
+        status.version = served.waiting.version
+        status.inserted.extend(table.ledger.inserted)
+        status.sampled.extend(table.ledger.credited)
+        if shortfall is not None:
+            response.shortfall = shortfall.reason
+        if drawn is None:
+            return []
+        self.measured[served].ages.drew(drawn.keys, time.time())
+        return write_drawn(pb.SampleResponse, drawn, self._schema(served))
+
+    async def update_priorities(
+        self, request: pb.UpdatePrioritiesRequest, _: Context
+    ) -> pb.UpdatePrioritiesResponse:
+        served, start = self._served(request.table), time.perf_counter()
+        stale = await self._update(served, request.updates)
+        self.measured[served].answered("update", start)
+        return pb.UpdatePrioritiesResponse(stale=stale)
+
+    async def _update(self, served: ServedTable, updates: pb.Updates) -> int:
+        keys, priorities = read_updates(updates, served.spec)
+        highest = served.table.selector.highest
+        stale = await served.update(keys, priorities)
+        self.measured[served].updates += len(keys)
+        if served.table.selector.highest > highest:
+            await self._gossip.spread_if_seeded()
+        return stale
+
+    async def wait(self, request: pb.WaitRequest, _: Context) -> pb.WaitResponse:
+        waiting, reason = self._served(request.table).waiting, shortened(request.reason)
+        await waiting.wait_for_change(request.version, request.lacks_data, reason)
+        return pb.WaitResponse()
+
+    async def last(self, request: pb.LastRequest, _: Context) -> pb.LastResponse:
+        served = self._served(request.table)
+        response = pb.LastResponse(version=served.waiting.version)
+        if served.table.size:
+            response.time, response.writer, response.tally = served.table.newest
+            (drawn := served.table.last()).unpack()
+            buffers = write_drawn(pb.LastResponse, drawn, self._schema(served))
+            response.MergeFromString(b"".join(buffers))
+        return response
+
+    async def info(self, request: pb.InfoRequest, _: Context) -> pb.InfoResponse:
+        return table_info(self._served(request.table))
+
+    async def stats(self, request: pb.StatsRequest, _: Context) -> pb.StatsResponse:
+        return await self.measured.read()
+
+    async def read(self, request: pb.ReadRequest, _: Context) -> pb.ReadResponse:
+        table = self._served(request.table).table
+        start = min(max(request.start, table.evicted), table.inserted)
+        stop = min(request.stop, table.inserted) if request.HasField("stop") else table.inserted
+        schema = write_schema(table.schema) if table.schema else None
+        response = pb.ReadResponse(schema=schema, start=start, stop=start, inserted=table.inserted)
+        if start < stop:
+            steps = read_page(table, start, stop)
+            response.stop = start + steps.count
+            write_steps(response.steps, PackedSteps(steps, {}), table.schema)
+            if steps.runs is not None:
+                write_array(response.writers, steps.runs["sender"])
+        return response
+
+    async def publish(self, context: Context) -> pb.PublishResponse:
+        pieces = (parsed(pb.WeightsPiece, raw) async for raw in _requests(context))
+        return pb.PublishResponse(warning=await self._weights.receive(pieces))
+
+    async def await_weights(
+        self, request: pb.AwaitWeightsRequest, _: Context
+    ) -> pb.AwaitWeightsResponse:
+        if request.HasField("newer_than"):
+            await self._weights.wait_for(request.newer_than)
+        return pb.AwaitWeightsResponse(version=self._weights.version)
+
+    async def fetch_weights(self, request: pb.FetchWeightsRequest, context: Context) -> None:
+        for piece in self._weights.pieces:
+            await context.write(piece)
+
+    async def gossip(self, request: pb.News, _: Context) -> pb.News:
+        return await self._gossip.answer(request)
+
+    def _schema(self, served: ServedTable) -> bytes:
+        if served not in self._schemas:
+            self._schemas[served] = write_schema(served.table.schema).SerializeToString()
+        return self._schemas[served]
+
+    def _served(self, name: str) -> ServedTable:
+        return table_named(name, self._tables)
+
+    def _open(self, request: pb.InsertRequest | pb.SampleRequest) -> ServedTable:
+        if not request.HasField("open"):
+            raise InvalidInputError("a stream's first request must have `open`")
+        theirs, ours = request.open.place, self._place
+        if request.open.HasField("place") and theirs != ours:
+            raise ReplayError(
+                f"this is shard {ours.index} of {ours.shards}, but the client knew it as shard "
+                f"{theirs.index} of {theirs.shards}: the cluster has changed, so make a new client"
+            )
+        return self._served(request.open.table)
+
+
+async def _requests(context: Context) -> AsyncIterator[Any]:
+    while (raw := await context.read()) is not grpc.aio.EOF:
+        yield raw

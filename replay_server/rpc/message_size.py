@@ -1,0 +1,53 @@
+"""Refuses a message that would swell when parsed: two bytes can stand for a whole submessage."""
+
+from typing import Any
+
+from replay_common import limits
+from replay_common.errors import InvalidInputError
+
+MAX_ENTRIES = 1 << 18  # fields and list elements, at any depth
+_MAX_DEPTH = 2 * limits.MAX_NESTING
+_VARINT, _DELIMITED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}  # by wire type
+
+
+def checked_size(descriptor: Any, raw: bytes) -> bytes:
+    """Returns `raw`. Only the framing is read, and only where the limit could be passed."""
+    if len(raw) > MAX_ENTRIES:
+        try:
+            _count(descriptor, memoryview(raw), 0, 0)
+        except LookupError:
+            raise InvalidInputError(f"these bytes are not a whole {descriptor.name}") from None
+    return raw
+
+
+def _count(descriptor: Any, data: memoryview, entries: int, depth: int) -> int:
+    limits.within("levels of nesting in one message", depth, _MAX_DEPTH)
+    at = 0
+    while at < len(data):
+        tag, at = _varint(data, at)
+        entries += 1
+        if tag & 7 == _VARINT:
+            at = _varint(data, at)[1]
+        elif tag & 7 != _DELIMITED:
+            at += _FIXED_SIZES[tag & 7]
+        else:
+            length, at = _varint(data, at)
+            field = descriptor.fields_by_number.get(tag >> 3 & 0x1FFFFFFF)
+            if field is not None and field.message_type is not None:
+                entries = _count(field.message_type, data[at : at + length], entries, depth + 1)
+            elif field is not None and field.type in (field.TYPE_UINT32, field.TYPE_UINT64):
+                entries += length  # packed, at as little as a byte each
+            at += length
+        limits.within("fields and list elements in one message", entries, MAX_ENTRIES)
+    return entries
+
+
+def _varint(data: memoryview, at: int) -> tuple[int, int]:
+    value = 0
+    for shift in range(0, 70, 7):
+        value |= (data[at] & 0x7F) << shift
+        at += 1
+        if data[at - 1] < 0x80:
+            return value, at
+    raise IndexError

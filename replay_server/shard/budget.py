@@ -1,0 +1,95 @@
+"""Keeps a shard's tables inside their memory, and its batches inside what is left."""
+
+import logging
+from collections.abc import Callable, Iterator
+
+from replay_common.limits import MIB, within
+from replay_server.config import ShardConfig
+from replay_server.core.table import TableShard
+
+log = logging.getLogger("replay_server")
+
+_TABLES_SHARE = 0.6  # of the memory; the rest is for requests, batches and other processes
+_PROCESS_BYTES = 100 * MIB
+_BATCH_COPIES = 4  # on its way from the ring to the socket
+SMALL_BATCH_BYTES = 16 * MIB  # always served
+
+
+class Budget:
+    """A table with `max_bytes` has its own. The others share the rest, and the largest yields."""
+
+    def __init__(self, config: ShardConfig) -> None:
+        self._shards = len(config.peers)
+        self._own = {t.name: t.max_bytes // self._shards for t in config.tables if t.max_bytes}
+        safe = int(max(config.memory - _PROCESS_BYTES, 32 * MIB) * _TABLES_SHARE)
+        self._shared = max(safe - sum(self._own.values()), safe // 10)  # never starved outright
+        # Judged by what the tables may come to hold, so that weights that fit once always fit.
+        sharing = self._shared if len(self._own) < len(config.tables) else 0
+        tables = min(sum(self._own.values()) + sharing, safe)
+        self.weights_room = max(config.memory - _PROCESS_BYTES - tables, 2 * SMALL_BATCH_BYTES)
+        self._memory = config.memory
+        self._watchers: dict[TableShard, Callable[[], None]] = {}
+        self._sharing: dict[TableShard, int] = {}  # and the bytes that each takes
+        self._warned: set[str] = set()
+
+    @property
+    def spare(self) -> int:
+        return max(self._memory - _PROCESS_BYTES - sum(table.bytes for table in self._watchers), 0)
+
+    def check_batch(self, size: int) -> None:
+        if size > SMALL_BATCH_BYTES:
+            most = max(self.spare // _BATCH_COPIES, SMALL_BATCH_BYTES)
+            within("bytes in one batch, given this shard's spare memory", size, most)
+
+    def max_bytes(self, name: str) -> int:
+        return self._own.get(name, self._shared)
+
+    def watch(self, table: TableShard, evicted: Callable[[], None]) -> None:
+        """`evicted` is called whenever the table has had to evict, for its own sake or not."""
+        self._watchers[table] = evicted
+
+    def room_for_open_episodes(self, table: TableShard) -> int:
+        """Other tables' steps can be evicted for them, but not other tables' open episodes."""
+        others = self._sharing.keys() - {table} if table.spec.name not in self._own else ()
+        return table.max_bytes - sum(each.intake.claimed_bytes for each in others)
+
+    def enforce(self, table: TableShard, allowance: int = 0) -> None:
+        """Call this after a table has grown. `allowance` of its bytes are not counted."""
+        trimmed = [table] if table.trim(table.max_bytes + allowance) else []
+        if table.spec.name not in self._own:
+            self._sharing[table] = table.footprint - allowance
+            trimmed += self._share_out()
+        for each in trimmed:
+            self._warn_once(each)
+            if each in self._watchers:
+                self._watchers[each]()
+        if table.evicted and table.ring.slots < table.spec.share(table.shard):
+            self._warn_once(table)
+
+    def _share_out(self) -> Iterator[TableShard]:
+        """The largest table yields first, and the next largest if that is not enough."""
+        taken = self._sharing
+        if sum(taken.values()) <= self._shared:
+            return
+        for table in sorted(taken, key=taken.__getitem__, reverse=True):
+            excess = sum(taken.values()) - self._shared
+            if excess > 0:
+                before = table.footprint
+                if table.trim(before - excess):
+                    taken[table] -= before - table.footprint
+                    yield table
+
+    def _warn_once(self, table: TableShard) -> None:
+        spec = table.spec
+        if spec.name in self._warned or not table.size:
+            return
+        self._warned.add(spec.name)
+        log.warning(
+            "table %r is evicting for bytes, with %s of this shard's %s steps held, to stay within "
+            "%s. Its capacity would need max_bytes of about %s over all shards",
+            spec.name,
+            f"{table.size:,}",
+            f"{spec.share(table.shard):,}",
+            "max_bytes" if spec.name in self._own else "the machine's memory",
+            f"{table.bytes / table.size * spec.capacity / 1e6:,.1f} MB",
+        )

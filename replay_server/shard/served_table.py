@@ -1,0 +1,194 @@
+"""One table as a shard serves it: each request is checked, logged, applied and answered."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from replay_common import draws, limits
+from replay_common.arrays import Array
+from replay_common.drawn import Drawn
+from replay_common.draws import Shortfall
+from replay_common.errors import ReplayError
+from replay_common.schema import Schema
+from replay_common.steps import Insertion, Name
+from replay_common.views.view import View
+from replay_server.core.table import TableShard
+from replay_server.shard.absence import Absence
+from replay_server.shard.budget import SMALL_BATCH_BYTES, Budget
+from replay_server.shard.waiting import Waiting
+from replay_server.storage.change_log import ChangeLog, DiskError
+from replay_server.storage.changes import Dismiss, Insert, SetSchema, UpdatePriorities
+
+
+class InsertResult(NamedTuple):
+    waited: float  # seconds, for the ratio
+    error: ReplayError | None  # why some steps were not stored, or not synced to the disk
+    refused_steps: int
+
+
+class DrawRequest(NamedTuple):
+    """`Draw` in replay.proto explains these."""
+
+    view: View | None
+    size: int
+    distinct: bool = False
+    admitted: bool = False
+    chunks: bool = False
+
+
+class DrawResult(NamedTuple):
+    mass: float  # of all that the view can draw here
+    drawn: Drawn | None = None
+    shortfall: Shortfall | None = None
+
+
+class ServedTable:
+    def __init__(self, table: TableShard, changes: ChangeLog, budget: Budget) -> None:
+        self.table, self.spec, self.changes, self._budget = table, table.spec, changes, budget
+        self.waiting = Waiting(table)
+        self.absence = Absence(table, self.dismiss)
+        self.turns = 0
+        self.on_news: Callable[[], None] = lambda: None  # that other shards should hear soon
+        self.on_arrival: Callable[[int], None] = lambda first_position: None
+        budget.watch(table, changes.append_counters)
+
+    def declare(self, schema: Schema) -> Schema:
+        """The table's schema, which is this one if it had none."""
+        if not self.table.schema:
+            change = SetSchema(schema)
+            change.apply(self.table)  # first, since the table may refuse it
+            self.changes.append_soon(change)
+        return self.table.schema
+
+    async def insert(self, insertion: Insertion, request: bytes) -> InsertResult:
+        """Raises if nothing was stored. `request` is what the log keeps."""
+        senders, sent = self.table.senders, (insertion.sender, insertion.sequence)
+        waited, refused = 0.0, {}
+        if not senders.has_applied(*sent):
+            await self.changes.keep_up()
+            if insertion.packed is not None:
+                waited = await self.waiting.wait_for_ratio()
+            if not senders.has_applied(*sent):  # it may have come again meanwhile, on a new stream
+                refused = self._apply(insertion, request)
+        error: ReplayError | None = self._too_large(max(refused.values())) if refused else None
+        try:
+            await self.changes.confirm()
+        except DiskError as cause:
+            count = insertion.packed.steps.count if insertion.packed else 0
+            stored = f"{error}. The others" if error else f"{count:,} steps"
+            reason = f"{stored} are in the table, but may not survive a power cut: {cause}"
+            error = type(error or cause)(reason)
+        return InsertResult(waited, error, sum(refused.values()))
+
+    def _apply(self, insertion: Insertion, request: bytes) -> dict[Name, int]:
+        """Returns the episodes that were too large, and their lengths."""
+        table, steps, refused = self.table, None, {}
+        if insertion.packed is not None:
+            table.check_open_episodes(insertion.packed.steps)
+            steps = table.store.take_in(insertion.packed)
+            refused = table.intake.too_large(steps, self._budget.room_for_open_episodes(table))
+        change = Insert(insertion, steps, refused, time.time(), request)
+        try:
+            self.changes.append(change)
+        except BaseException:
+            if steps is not None:
+                table.store.release(steps)
+            raise
+        self._grow(change)
+        return refused
+
+    def _too_large(self, length: int) -> ReplayError:
+        table = self.table
+        room = (
+            f"room for {table.ring.slots:,} steps and {table.max_bytes:,} bytes, by its share of "
+            f"capacity and max_bytes"
+        )
+        if others := len(table.intake.open_episodes):
+            room += f", and its {others:,} other open episodes have to share those bytes"
+        if taken := table.max_bytes - self._budget.room_for_open_episodes(table):
+            room += f", of which other tables' open episodes take {taken:,}"
+        return self.spec.too_long(length, room)
+
+    def dismiss(self, sender: int, episodes: list[Name]) -> None:
+        """Raises DiskError if that has to wait."""
+        self.changes.append(change := Dismiss(sender, time.time(), episodes))
+        self._grow(change)
+
+    def _grow(self, change: Insert | Dismiss) -> None:
+        table = self.table
+        highest, inserted = table.selector.highest, table.inserted
+        change.apply(table)
+        if table.inserted > inserted:
+            self.on_arrival(inserted)
+        self._budget.enforce(table)
+        self.changes.append_counters()
+        self.waiting.grew()
+        filling = inserted < self.spec.min_size  # the others must know, in case this shard is lost
+        if self.spec.ratio or filling or table.selector.highest > highest:
+            self.on_news()
+
+    async def update(self, keys: Array, priorities: Array) -> int:
+        """Returns how many keys were stale. A full disk stops no learner: see `changes.trouble`."""
+        table, highest = self.table, self.table.selector.highest
+        change = UpdatePriorities(keys, table.keys.positions(keys), priorities)
+        if self.spec.traits.prioritized:
+            with contextlib.suppress(DiskError):
+                self.changes.append(change)
+            change.apply(table)
+        stale = len(keys) - int(table.ring.holds(change.positions).sum())
+        table.stale_updates += stale
+        self.changes.append_counters()
+        if table.selector.highest > highest:
+            self.on_news()
+        with contextlib.suppress(DiskError):
+            await self.changes.confirm()
+        return stale
+
+    async def draw(self, request: DrawRequest) -> DrawResult:
+        table, spec, count = self.table, self.spec, request.size
+        draws.check_draw(spec, request.view, count, request.distinct)
+        if not table.schema:
+            return DrawResult(0, shortfall=self._shortfall(request, 0))
+        view = draws.resolve_view(spec, request.view, table.schema)
+        check_size = functools.partial(self._check_size, view, request.chunks)
+        check_size(count)
+        while (index := table.indexes.get(view.window)) is None:
+            await asyncio.sleep(0)  # other requests go on while it is built
+        mass = index.urn.total
+        if (shortfall := self._shortfall(request, mass)) or not count:
+            return DrawResult(mass, shortfall=shortfall)
+
+        drawn, steps = table.draw(index, view, count, request.distinct, check_size)
+        if not request.chunks:
+            drawn.unpack()
+        sent = sum(sum(map(len, each.blobs)) for each in drawn.chunks.values())
+        limits.within("bytes of chunks in one batch", sent, limits.MAX_BATCH_BYTES)
+        self._budget.check_batch(sent)
+        table.count_sampled(steps)
+        self.changes.append_counters()
+        if spec.ratio:
+            self.waiting.drew()
+            self.on_news()
+        return DrawResult(mass, drawn)
+
+    def _shortfall(self, request: DrawRequest, mass: float) -> Shortfall | None:
+        table, spec = self.table, self.spec
+        if not request.size:
+            return None
+        size, lead = spec.capacity, 0.0
+        if not request.admitted:  # so judge the cluster by what the other shards have told
+            others = [each for each in enumerate(table.ledger.inserted) if each[0] != table.shard]
+            size = table.size + sum(min(inserted, spec.share(shard)) for shard, inserted in others)
+            lead = table.ledger.lead
+        return draws.shortfall(spec, size, mass, request.size if request.distinct else 0, lead)
+
+    def _check_size(self, view: View, packed: bool, count: int) -> None:
+        schema = self.table.schema
+        size = count * view.cost(draws.step_bytes(schema))
+        if size > SMALL_BATCH_BYTES:
+            limits.within("bytes in one batch", size, limits.MAX_BATCH_BYTES)
+            sent = draws.step_bytes(schema, self.spec if packed else None)
+            self._budget.check_batch(count * view.cost(sent))

@@ -1,0 +1,1 @@
+"""What the commands do as clients of a server. They use only the client's public surface."""

@@ -1,0 +1,107 @@
+"""A table to a file, which appears whole or not at all."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rich.progress import Progress
+
+from replay_client import InvalidInputError, ReplayError, TableInfo, UnavailableError
+from replay_client.client import Client
+from replay_client.reading import table_schema
+from replay_server.tools.datasets import npz
+from replay_server.tools.datasets.episodes import Episodes
+from replay_server.tools.datasets.spool import Spool
+from replay_server.tools.datasets.wording import amount, counted
+
+
+def export_table(client: Client[Any], table: str, path: Path, progress: Progress) -> list[str]:
+    """Returns lines that say what was done."""
+    try:
+        return _export(client, client.info(table), path, progress)
+    except UnavailableError as error:
+        raise UnavailableError(f"{error}\nNothing was exported.") from None
+    except OSError as error:
+        raise ReplayError(f"can't write {path}: {error}\nNothing was exported.") from None
+    except KeyboardInterrupt:
+        raise ReplayError("interrupted\nNothing was exported.") from None
+
+
+def _export(client: Client[Any], info: TableInfo, path: Path, progress: Progress) -> list[str]:
+    if os.path.lexists(path):
+        raise InvalidInputError(f"{path} exists already: remove it, or choose another path")
+    schema = table_schema(client, info.name)
+    if schema is None:
+        raise _nothing_in(info)
+    if schema.episodic == (path.suffix.lower() == ".npz"):
+        needs = "plain items, so the path must end in .npz"
+        if schema.episodic:
+            needs = "episodes, so the path must name a Minari dataset's folder, not a .npz file"
+        raise InvalidInputError(f"table {info.name!r} holds {needs}; got {path}")
+    if schema.episodic:
+        from replay_server.tools.datasets import minari_writer
+
+        name = minari_writer.dataset_id(path)
+
+    with _draft_of(path) as draft:
+        spool = Spool(schema, info.kind == "prioritized", draft.parent)
+        task = progress.add_task("Reading", total=info.size)
+        for count in spool.fill(client, info.name, len(info.shards)):
+            progress.advance(task, count)
+        if not spool.steps:
+            raise _nothing_in(info)
+        progress.update(task, total=spool.steps)
+        episodes = Episodes(spool) if schema.episodic else None
+        if episodes is None:
+            npz.write(spool, draft, progress)
+        else:
+            minari_writer.write(spool, episodes, draft, name, progress)
+    return list(_report(info, path, spool, episodes))
+
+
+def _nothing_in(info: TableInfo) -> InvalidInputError:
+    what = "finished episodes" if info.kind == "episodic" else "steps"
+    return InvalidInputError(f"table {info.name!r} has no {what} to export")
+
+
+@contextlib.contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    """A place in a scratch folder. What is there when the block succeeds moves to `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".unfinished-export-", dir=path.parent) as scratch:
+        draft = Path(scratch, "draft")
+        yield draft
+        for each in [draft, *draft.rglob("*")]:
+            _sync(each)
+        # A rename alone would replace whatever has taken the name since the export began.
+        if draft.is_dir():
+            path.mkdir()
+        else:
+            path.touch(exist_ok=False)
+        draft.replace(path)
+    _sync(path.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _report(info: TableInfo, path: Path, spool: Spool, episodes: Episodes | None) -> Iterator[str]:
+    total = amount(spool.steps, None if episodes is None else len(episodes))
+    yield f"Exported {total} from table {info.name!r} to {path}."
+    if spool.missed:
+        yield f"Left out: {counted(spool.missed, 'step')} that the table evicted during the export."
+    if episodes and episodes.without_end:
+        yield f"Kept as truncated: {counted(episodes.without_end, 'unfinished episode')}."
+    if episodes and episodes.without_start:
+        partial = counted(episodes.without_start, "episode")
+        yield f"Kept from the oldest step held: {partial} whose start is gone."
+    if info.kind == "episodic":
+        yield "Left out: any open episodes, which an episodic table holds only once they end."

@@ -1,0 +1,134 @@
+"""A file into a table, through an ordinary actor."""
+
+import contextlib
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.progress import Progress
+
+from replay_client import Actor, InvalidInputError, ReplayError, TableInfo
+from replay_client.reading import table_schema
+from replay_server.tools.datasets import npz
+from replay_server.tools.datasets.source import Source
+from replay_server.tools.datasets.wording import amount, counted, first
+
+_LAST_FLUSH = 10.0  # seconds; under samples_per_insert it might otherwise never end
+_LATE_REFUSAL = "written earlier were not stored"  # how an actor passes on what a shard refused
+
+
+def import_table(
+    actor: Actor, table: str, path: Path, progress: Progress, *, evict: bool = False
+) -> list[str]:
+    """Returns lines that say what was done. `evict` allows more steps than the table can hold."""
+    before = actor.info(table)
+    sender = _Sender(actor, before, episodic=path.is_dir())
+    try:
+        with _open(actor, before, path, progress) as source:
+            if source.steps > before.capacity and not evict:
+                raise InvalidInputError(
+                    f"it has {source.steps:,} steps, and the table a capacity of "
+                    f"{before.capacity:,}: raise that, or keep only the last with --evict"
+                )
+            _announce_ratio(actor, table, progress)
+            sender.send(source, progress)
+    except (ReplayError, KeyboardInterrupt) as error:
+        kind = type(error) if isinstance(error, ReplayError) else ReplayError
+        cause = "\n".join([str(error) or "interrupted", *getattr(error, "__notes__", ())])
+        raise kind(
+            f"can't import {path} into table {table!r}: {cause}\n{sender.account(error)}"
+        ) from None
+
+    lines = [f"Imported {sender.sent} from {path} into table {table!r}."]
+    if source.left_out:
+        lines.append(f"Left out: {', '.join(sorted(source.left_out))}.")
+    if (evicted := actor.info(table).evicted - before.evicted) > 0:
+        lines.append(f"The table evicted {counted(evicted, 'step')} meanwhile, oldest first.")
+    return lines
+
+
+def _announce_ratio(actor: Actor, table: str, progress: Progress) -> None:
+    if ratio := actor._spec(table).samples_per_insert:
+        progress.console.out(
+            f"Table {table!r} has samples_per_insert={ratio:g}, so the import will wait for "
+            f"learners to draw. With none running, import into a table without that setting.",
+            highlight=False,
+        )
+
+
+@contextlib.contextmanager
+def _open(actor: Actor, info: TableInfo, path: Path, progress: Progress) -> Iterator[Source]:
+    if not path.is_dir() and not path.is_file():
+        raise InvalidInputError("there is no such file or folder")
+    if path.is_file() and path.suffix.lower() != ".npz" and not zipfile.is_zipfile(path):
+        raise InvalidInputError(
+            "an import needs a .npz file, or a Minari dataset's folder: the one that holds data/"
+        )
+    schema = table_schema(actor, info.name)
+    if path.is_dir():
+        if schema and not schema.episodic:
+            raise InvalidInputError("the table holds plain items, which come from a .npz file")
+        from replay_server.tools.datasets import minari_reader
+
+        yield minari_reader.read(path)
+    else:
+        if info.kind == "episodic" or (schema and schema.episodic):
+            raise InvalidInputError("the table holds episodes, which come from a Minari dataset")
+        with npz.read(path, schema, progress) as source:
+            yield source
+
+
+class _Sender:
+    def __init__(self, actor: Actor, before: TableInfo, episodic: bool) -> None:
+        self._actor, self._table, self._episodic = actor, before.name, episodic
+        self._before = before
+        self._steps = self._pieces = 0
+        self._in_doubt = 0  # the steps of a call that did not return, and may have sent some
+
+    @property
+    def sent(self) -> str:
+        pieces = self._pieces + bool(self._in_doubt)
+        return amount(self._steps + self._in_doubt, pieces if self._episodic else None)
+
+    def send(self, source: Source, progress: Progress) -> None:
+        insert = self._actor.insert_episode if self._episodic else self._actor.insert_batch
+        task = progress.add_task("Importing", total=source.steps)
+        for piece in source.pieces:
+            self._in_doubt = piece.steps
+            try:
+                insert(self._table, piece.data, piece.priorities)
+            except InvalidInputError as error:
+                self._in_doubt = 0
+                if _LATE_REFUSAL in str(error):
+                    raise
+                raise InvalidInputError(f"{piece.name}: {error}") from None
+            self._steps, self._pieces, self._in_doubt = (
+                self._steps + piece.steps,
+                self._pieces + 1,
+                0,
+            )
+            if self._steps < source.steps:  # 100% is for when the table has it all
+                progress.advance(task, piece.steps)
+        self._actor.flush()
+        progress.update(task, completed=source.steps)
+
+    def account(self, error: BaseException) -> str:
+        """How much was imported before this error."""
+        if not self._steps and not self._in_doubt:
+            return "Nothing was imported."
+        try:
+            self._actor.flush(_LAST_FLUSH)
+        except ReplayError as trouble:
+            return f"{self._stored()}At most the {first(self.sent)} got into the table: {trouble}"
+        exact = not self._in_doubt and _LATE_REFUSAL not in str(error)
+        return f"{'The' if exact else 'At most the'} {first(self.sent)} got into the table."
+
+    def _stored(self) -> str:
+        """The table's own count, since a shard may have stored part of what it hasn't confirmed."""
+        with contextlib.suppress(ReplayError):
+            now = self._actor.info(self._table)
+            count = now.inserted - self._before.inserted
+            if count >= 0 and all(shard.up for shard in (*self._before.shards, *now.shards)):
+                stored = counted(count, "step" if self._episodic else "item")
+                return f"The table has stored {stored} since the import began, from all actors.\n"
+        return ""

@@ -1,0 +1,73 @@
+"""A call that is too large for one request is split, and stored."""
+
+import numpy as np
+import pytest
+
+from replay_client import InvalidInputError
+from replay_common import limits
+from tests.support import raises_naming
+
+pytestmark = pytest.mark.layouts(1)
+
+
+def vector_step(writer, obs):
+    none = np.zeros(len(obs), bool)
+    writer.step(np.arange(len(obs)), obs, none, none, none)
+
+
+@pytest.mark.slow
+def test_one_step_of_a_thousand_large_frames(actor, learner, table):
+    frames = np.zeros((1024, 224, 224, 3), np.uint8)
+    frames[:, 0, 0, 0] = np.arange(1024) % 251
+    writer = actor.writer(table, num_envs=1024, autoreset="next_step")
+    writer.reset(frames)
+    vector_step(writer, frames)
+    actor.flush()
+    assert learner.info(table).size == 1024
+    data = learner.sample(table, 16).data
+    assert (data["next_obs"] == frames[data["action"]]).all()
+
+
+@pytest.mark.layouts(1, 3)
+@pytest.mark.table(kind="prioritized", alpha=1.0, epsilon=0.0)
+def test_pieces_keep_each_step_with_its_observations_and_priority(
+    actor, learner, table, monkeypatch
+):
+    monkeypatch.setattr("replay_client.writing.pieces._MOST_BYTES", 300)  # a few steps
+    writer = actor.writer(table, num_envs=5, autoreset="next_step", priority_lag=1)
+    ids, none = 100 * np.arange(5), np.zeros(5, bool)
+    writer.reset(ids)
+    for step in range(1, 8):
+        writer.step(ids + step, ids + step, none, none | (step == 7), none, priority=ids + step - 1)
+        if step == 3:
+            actor.flush()
+    actor.flush()
+    batch = learner.sample(table, 5000)
+    actions = batch.data["action"]
+    assert learner.info(table).size == 35
+    assert (batch.data["obs"] + 1 == actions).all() and (batch.data["next_obs"] == actions).all()
+    assert (batch.data["terminated"] == (actions % 100 == 7)).all()
+    per_priority = (batch.probabilities / actions)[actions % 100 < 7]
+    np.testing.assert_allclose(per_priority, per_priority[0], rtol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.table(kind="episodic", capacity=100_000)
+def test_closing_more_open_episodes_than_one_request_can_name(actor, learner, table):
+    obs = np.zeros(limits.MAX_ENVIRONMENTS)
+    writers = [actor.writer(table, num_envs=len(obs), autoreset="next_step") for _ in range(2)]
+    for writer in writers:
+        writer.reset(obs)
+        vector_step(writer, obs)
+    actor.close()
+    assert learner.info(table).episodes == 2 * len(obs)
+
+
+@pytest.mark.table(kind="prioritized")
+def test_priority_lags_that_no_request_could_list_are_refused_at_once(actor, table):
+    options = {"num_envs": 1024, "autoreset": "next_step", "priority_lag": 1000}
+    first = actor.writer(table, **options)
+    with raises_naming(InvalidInputError, "priority_lag", "writers"):
+        actor.writer(table, **options)
+    del first
+    actor.writer(table, **options)

@@ -1,0 +1,68 @@
+"""Between the twin's values and the columns that the core takes and gives."""
+
+import numpy as np
+
+from replay_common.arrays import as_rows
+from replay_common.nests import flatten, infer, unflatten
+from replay_common.schema import Schema
+from replay_common.settings import TableSpec
+from replay_common.steps import Insertion, PackedSteps, Steps
+from replay_server.core.table import TableShard
+from tests.server.core import twin
+
+
+def table_spec(kind, capacity):
+    return TableSpec("table", kind, capacity, 1, 0.5, 0.25, 0, 0, "auto", 1)
+
+
+def table_shard(spec, schema):
+    table = TableShard(spec, 0, 2**40, np.random.default_rng(0))
+    table.keys.begin(0, 0, 12345)
+    table.set_schema(schema)
+    return table
+
+
+def insert_steps(table, steps):
+    table.insert(Insertion(0, 0, 0, []), steps, (), 0.0)
+
+
+def values(obs_ids, step_ids, width):
+    return {
+        "obs": twin.observation(obs_ids, width),
+        "action": twin.action(step_ids),
+        "reward": twin.reward(step_ids),
+        "extras": twin.extras(step_ids, width),
+    }
+
+
+def episode_schema(width):
+    return Schema({name: infer(value, name) for name, value in values(1, 1, width).items()})
+
+
+def packed_steps(table, parts, count, runs=None, priorities=None, stamps=None):
+    """`parts` have a leading axis. Large fields are chunked across runs, as a client may."""
+    schema, columns, packed = table.schema, [], {}
+    for name, nest in schema.parts.items():
+        rows = count + len(runs) if name == "obs" else count
+        columns += map(as_rows, flatten(nest, parts[name], (rows,)))
+    for number, field in enumerate(schema.fields):
+        rows = columns[number]
+        if chunks := table.spec.codec(field).pack(rows, np.array([len(rows)])):
+            packed[number], columns[number] = chunks, np.arange(len(rows)) + 1
+    obs, rest = columns[: schema.obs_fields], columns[schema.obs_fields :]
+    return PackedSteps(Steps(count, obs, rest, runs, priorities, stamps), packed)
+
+
+def nested(drawn):
+    drawn.unpack()
+    schema, data = drawn.schema, {}
+    for name in {name for name, _ in drawn.outputs}:
+        if (name, None) in drawn.outputs:
+            data[name] = drawn.outputs[name, None]
+            continue
+        part, arrays = name.removeprefix("next_"), []
+        for number in schema.numbers[part]:
+            field, rows = schema.fields[number], drawn.outputs[name, number]
+            arrays.append(rows.view(field.dtype).reshape(rows.shape[:-1] + field.shape))
+        data[name] = unflatten(schema.parts[part], iter(arrays))
+    return data

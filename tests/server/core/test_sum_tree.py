@@ -1,0 +1,62 @@
+"""The sum tree against a running sum."""
+
+import math
+
+import numpy as np
+import pytest
+
+from replay_common.priorities import MAX_MASS, MIN_MASS
+from replay_server.core.select.sum_tree import SumTree
+
+# The largest has three levels.
+every_size = pytest.mark.parametrize("size", [16, 1008, 65_536, 65_552, 1_100_000])
+
+
+@every_size
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_tree_finds_what_a_running_sum_finds(size, weighted):
+    rng = np.random.default_rng(size)
+    drawable, masses = np.zeros(size, bool), np.ones(size)
+    tree = SumTree(drawable, masses if weighted else None)
+    for count in [1, 5, size, 3, 300, size // 2]:
+        leaves = rng.integers(size, size=count)
+        drawable[leaves] = rng.random(count) < 0.6
+        drawable[leaves[0]] = True
+        if weighted:
+            masses[leaves] = rng.integers(1, 1000, count)  # whole, so that sums are exact
+        tree.touch(leaves)
+        running = np.cumsum(drawable * masses)
+        assert tree.total == running[-1]
+        edges = rng.choice(running, 200) % running[-1]
+        targets = np.concatenate([[0], edges, rng.random(500) * running[-1]])
+        np.testing.assert_array_equal(
+            tree.find(targets), np.searchsorted(running, targets, "right")
+        )
+
+
+@pytest.mark.parametrize("size", [1008, 80_000])
+def test_the_total_is_the_sum_of_the_leaves_after_wild_updates(size):
+    rng = np.random.default_rng(0)
+    drawable, masses = np.arange(size) < size // 2, np.full(size, 1e-3)
+    tree = SumTree(drawable, masses)
+    tree.touch(np.arange(size))
+    for swing in [1e12, 1e-6] * 1000:
+        leaves = np.append(rng.integers(20, size=8), 7)
+        masses[leaves] = np.append(rng.random(8), swing)
+        tree.touch(leaves)
+        assert tree.total > swing
+    assert tree.total == pytest.approx(math.fsum(masses[drawable]), rel=1e-13)
+    assert drawable[tree.find(rng.random(20_000) * tree.total)].all()
+
+
+@every_size
+@pytest.mark.parametrize("bounds", [(0.1, 1), (1e-6, 1e12), (MIN_MASS, MAX_MASS)])
+def test_the_ends_of_the_random_range_find_live_leaves(size, bounds):
+    rng = np.random.default_rng(1)
+    for live in [1, 3, 50, size]:
+        drawable = np.zeros(size, bool)
+        drawable[rng.integers(1, size // 2, live)] = True
+        tree = SumTree(drawable, np.exp(rng.uniform(*np.log(bounds), size)))
+        tree.touch(np.arange(size))
+        targets = np.array([0, np.nextafter(1, 0), 1]) * tree.total
+        assert drawable[tree.find(targets)].all()

@@ -1,0 +1,57 @@
+"""What a table keeps beside its steps stays in proportion."""
+
+import tracemalloc
+
+import numpy as np
+
+from replay_client import Sequences
+from replay_common.nests import infer
+from replay_common.schema import Schema
+from replay_common.steps import RUN, Steps
+from replay_server.core.select import indexes
+from tests.server.core.columns import insert_steps, table_shard, table_spec
+
+
+def table_of(kind, obs_fields):
+    parts = {"obs": [np.uint8(0)] * obs_fields, "action": np.uint8(0), "reward": np.float32(0)}
+    schema = Schema({name: infer(value, name) for name, value in parts.items()})
+    return table_shard(table_spec(kind, 10_000), schema)
+
+
+def step_all(table, episodes, number):
+    runs = np.zeros(episodes, RUN)
+    runs["episode"], runs["start"], runs["length"] = np.arange(episodes), number, 1
+    obs = [np.zeros((2 * episodes, 1), np.uint8)] * table.schema.obs_fields
+    rest = [np.zeros((episodes, width), np.uint8) for width in (1, 4)]
+    insert_steps(table, Steps(episodes, obs, rest, runs))
+
+
+def test_open_episodes_of_many_fields_take_about_the_bytes_that_they_count():
+    table = table_of("episodic", obs_fields=100)
+    tracemalloc.start()
+    for number in range(5):
+        step_all(table, 200, number)
+    taken = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert 0.5 < taken / table.bytes < 1.25
+
+
+def test_open_episodes_that_arrive_step_by_step_take_little_more_than_their_steps():
+    table = table_of("episodic", obs_fields=1)
+    step_all(table, 100, 0)
+    at_first = table.bytes
+    for number in range(1, 30):
+        step_all(table, 100, number)
+    assert table.bytes - at_first == 29 * 100 * (1 + 1 + 4)
+
+
+def test_an_index_is_dropped_only_once_nobody_draws_from_it(monkeypatch):
+    monkeypatch.setattr(indexes, "_IDLE_LINKS", 100)
+    table = table_of("uniform", obs_fields=1)
+    used, idle = (Sequences(length, pad=False).window for length in (10, 11))
+    first = {window: table.indexes.get(window) for window in (used, idle)}
+    for number in range(30):
+        step_all(table, 1, number)
+        assert table.indexes.get(used) is first[used]
+    assert len(table.indexes) == 1
+    assert table.indexes.get(idle).urn.total == 20

@@ -1,0 +1,188 @@
+"""Gives a shard's handlers requests that are changed as some bytes say. Fuzzers share this."""
+
+import asyncio
+import contextlib
+import copy
+import functools
+
+import grpc
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from replay_client import Episodes, ReplayError, Sequences, Transitions
+from replay_client.drawing.assemble import assemble
+from replay_common.nests import infer
+from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.draws import read_drawn, write_view
+from replay_common.wire.inserts import write_updates
+from replay_common.wire.schemas import write_schema
+from replay_common.wire.weights import write_pieces
+from replay_server import Table
+from replay_server.rpc.gossip import Gossip
+from replay_server.rpc.handlers import Handlers
+from replay_server.rpc.weights import Weights
+from replay_server.shard.budget import Budget
+from tests.server.core import twin
+from tests.server.storage.inline import Traffic, serve, shard_config
+from tests.support import KINDS
+
+METHODS = ["insert", "sample", "declare", "update_priorities", "read", "publish", "gossip"]
+VIEWS = [Transitions(2, 0.5, 2), Sequences(2, pad=True, past=1), Episodes()]
+EDGES = [0, 1, 2, 3, 16, 17, 255, 2048, 2**16, 2**31 - 1, 2**31, 2**62, 2**63 - 1, 2**64 - 1]
+REALS = [0.0, -1.0, 0.5, 1e308, float("inf"), float("nan")]
+WORDS = ["", "t", "bool", "int64", "uint8", "float32", "float64", "bfloat16", "object", "a\x00"]
+
+
+class Stream:
+    """As much of a gRPC context as the handlers use."""
+
+    def __init__(self, requests):
+        self._requests, self.responses = iter(requests), []
+
+    async def read(self):
+        return next(self._requests, grpc.aio.EOF)
+
+    async def write(self, response):
+        self.responses.append(response)
+
+
+@functools.cache
+def sound_requests(spec):
+    """The requests of one call, for each of METHODS."""
+    traffic, updates = Traffic(twin.LARGE, 0), pb.Updates()
+    schema = write_schema(traffic.schema)
+    opening = pb.InsertRequest.Open(table="t", schema=schema, writer=1)
+    writes = [traffic.request(1, spec) for _ in range(4)]
+    writes[0].open.CopyFrom(opening)
+    write_updates(updates, np.arange(5), np.ones(5))
+    draws = [
+        pb.SampleRequest(updates=updates, draw=pb.Draw(view=write_view(view), count=2))
+        for view in VIEWS
+    ]
+    draws[0].open.table = "t"
+    [piece] = write_pieces(1, infer({"w": np.ones(2)}, "weights"), [np.ones(2)])
+    news = pb.News(cluster="inline", tables={"t": pb.News.Table(inserted=[1], sampled=[1])})
+    return {
+        "insert": writes,
+        "sample": draws,
+        "declare": [pb.DeclareRequest(table="t", proposal=schema)],
+        "update_priorities": [pb.UpdatePrioritiesRequest(table="t", updates=updates)],
+        "read": [pb.ReadRequest(table="t", start=1, stop=9)],
+        "publish": [pb.WeightsPiece.FromString(piece)],
+        "gossip": [news],
+    }
+
+
+def mutate(message, choices):
+    """Walks down to some field, and sets it to a value that is likely to be an edge."""
+    fields = [field for field, _ in message.ListFields()]
+    if not fields or next(choices) < 24:
+        fields = message.DESCRIPTOR.fields
+    if not fields:
+        return
+    field, pick = fields[next(choices) % len(fields)], next(choices)
+    old = getattr(message, field.name)
+    if pick < 12:
+        return message.ClearField(field.name)
+    if field.message_type is not None:
+        if hasattr(old, "values"):
+            old = old["t"] if field.name == "tables" else old[0]
+        elif hasattr(old, "add"):
+            old = old[pick % len(old)] if len(old) and pick > 30 else old.add()
+        return mutate(old, choices)
+    with contextlib.suppress(TypeError, ValueError):  # out of the field's range
+        if not hasattr(old, "append"):
+            setattr(message, field.name, _value(field, old, choices))
+        elif len(old) and pick > 40:
+            old[pick % len(old)] = _value(field, old[pick % len(old)], choices)
+        else:
+            old.append(_value(field, b"", choices))
+
+
+def _value(field, old, choices):
+    pick = next(choices)
+    if field.type == field.TYPE_BYTES:
+        place = (next(choices) * 256 + next(choices)) % (len(old) + 1)
+        word = (
+            EDGES[pick % len(EDGES)].to_bytes(8, "little") if pick & 64 else bytes([next(choices)])
+        )
+        place -= place % len(word)
+        return old[:place] + (word + old[place + len(word) :] if pick > 8 else b"")
+    options = {field.TYPE_STRING: WORDS, field.TYPE_DOUBLE: REALS, field.TYPE_BOOL: [False, True]}
+    values = options.get(field.type, EDGES)
+    return values[pick % len(values)]
+
+
+def check_mutation(data):
+    """For a fuzzer, whose bytes also choose the table and the call."""
+    if len(data) >= 3:
+        kind, method = KINDS[data[0] % len(KINDS)], METHODS[data[1] % len(METHODS)]
+        check_call(kind, method, functools.partial(mutated, data[2:]))
+
+
+def check_call(kind, method, change):
+    """Sends `change(sound requests)`, a list of bytes, and returns the reasons of any refusals.
+
+    Only a refusal may come of any request, and others' batches must stay whole after it.
+    """
+    return asyncio.run(_check(kind, method, change))
+
+
+async def _check(kind, method, change):
+    table = Table("t", kind, 12)
+    async with serve(table) as served:
+        config = shard_config(table)
+        peers = Gossip(config)
+        handlers = Handlers(config, {"t": served}, peers, Weights(None, Budget(config)))
+        calls = sound_requests(served.spec)
+        requests = copy.deepcopy(calls[method])
+        if method not in ("insert", "declare"):
+            await handlers.insert(Stream(serialized(calls["insert"])))
+        if method == "gossip":
+            requests[0].quoted = peers._password
+        raws = change(requests)
+        async with peers.gossiping({"t": served}):
+            try:
+                responses = await _call(handlers, method, type(requests[0]), raws)
+                refusals = [each.refusal.reason for each in responses if each.HasField("refusal")]
+            except (ReplayError, DecodeError) as error:
+                refusals = [str(error)]
+        for view in VIEWS if served.table.schema.episodic else ():
+            request = pb.SampleRequest(draw=pb.Draw(view=write_view(view), count=3, chunks=True))
+            request.open.table = "t"
+            [response] = await _call(handlers, "sample", None, [request.SerializeToString()])
+            assert not response.HasField("refusal"), response.refusal
+            if response.HasField("drawn"):
+                [batch] = assemble([read_drawn(response.drawn)], np.arange(3), view, 1)
+                assert ((batch.probabilities > 0) & (batch.probabilities <= 1 + 1e-9)).all()
+        return refusals
+
+
+def serialized(messages):
+    return [each.SerializeToString() for each in messages]
+
+
+def mutated(data, messages):
+    choices, raws = iter(data[1:]), serialized(messages)
+    if data[0] < 32:  # the bytes themselves, or a part of them
+        place = int.from_bytes(data[1:3]) % len(raws[0]) if data[0] % 2 else 0
+        return [raws[0][:place] + data[3:] + raws[0][place + len(data[3:]) :], *raws[1:]]
+    for pick in choices:
+        with contextlib.suppress(StopIteration):
+            mutate(messages[pick % len(messages)], choices)
+    return serialized(messages)
+
+
+async def _call(handlers, method, request_type, raws):
+    stream = Stream(raws)
+    if method in ("insert", "sample", "publish"):
+        await getattr(handlers, method)(stream)
+    else:
+        await getattr(handlers, method)(request_type.FromString(raws[0]), stream)
+    responses = [
+        pb.SampleResponse.FromString(r) if type(r) is bytes else r for r in stream.responses
+    ]
+    for response in responses:
+        failed = response.HasField("refusal") and response.refusal.code == pb.Refusal.INTERNAL
+        assert not failed, response.refusal.reason
+    return responses

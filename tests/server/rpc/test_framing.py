@@ -1,0 +1,25 @@
+"""The shard frames drawn arrays itself, and must agree with protobuf."""
+
+import numpy as np
+import pytest
+
+from replay_common.drawn import Drawn
+from replay_common.nests import infer
+from replay_common.schema import Schema
+from replay_common.wire import replay_pb2 as pb
+from replay_common.wire import tensors
+from replay_server.rpc.framing import write_drawn
+
+
+@pytest.mark.parametrize("edge", [0, 2**7, 2**14, 2**21])
+def test_lengths_on_both_sides_of_a_longer_prefix(edge):
+    for width in range(max(edge - 90, 0), edge + 2):
+        schema = Schema({"item": infer(np.zeros(width, np.uint8), "item")})
+        rows, keys, chances = np.full((1, width), 7, np.uint8), np.array([5]), np.array([0.5])
+        expected = pb.SampleResponse(drawn=pb.Drawn(schema=b"schema"))
+        tensors.write_array(expected.drawn.outputs.add(name="item", field=0).tensor, rows)
+        tensors.write_array(expected.drawn.keys, keys)
+        tensors.write_array(expected.drawn.probabilities, chances)
+        drawn = Drawn(schema, {("item", 0): rows}, {}, keys, chances)
+        framed = b"".join(write_drawn(pb.SampleResponse, drawn, b"schema"))
+        assert pb.SampleResponse.FromString(framed) == expected

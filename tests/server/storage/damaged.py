@@ -1,0 +1,188 @@
+"""A small data directory with every kind of file, and what must hold however it is damaged."""
+
+import asyncio
+import contextlib
+import functools
+import re
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from replay_client import InvalidInputError, ReplayError
+from replay_common.nests import flatten
+from replay_server import Table
+from replay_server.core.records import Code
+from replay_server.shard.served_table import DrawRequest
+from replay_server.storage import snapshot
+from replay_server.storage.files import frame, read_records
+from tests.server.core import twin
+from tests.server.core.columns import episode_schema, values
+from tests.server.storage.inline import Traffic, contents, files, serve
+
+KINDS = ("prioritized", "episodic")
+STEP_RECORDS = {Code.SCHEMA, Code.INSERT, Code.ROWS, Code.OPEN_EPISODES}
+
+
+def table_of(kind):
+    return Table("t", kind, 400)
+
+
+class NotedTraffic(Traffic):
+    def __init__(self):
+        super().__init__(twin.LARGE, 3)
+        self.written = {}
+
+    def request(self, writer, spec):
+        request = super().request(writer, spec)
+        self.written |= endings_by_step(request.steps.runs)
+        return request
+
+
+@functools.cache
+def sound_files(kind):
+    """The files by name, the table that they hold, and the ending of each step written."""
+    traffic = NotedTraffic()
+
+    async def make(folder):
+        async with serve(table_of(kind), folder) as served:
+            for number in range(40):
+                await traffic.act(served)
+                if number in (12, 25):
+                    await served.changes._compactor.take_snapshot()
+            return contents(served.table)
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(snapshot, "_SLICE_BYTES", 2000):
+        held = asyncio.run(make(Path(folder)))
+        return files(folder), held, traffic.written
+
+
+def _array(tensor):
+    return np.frombuffer(tensor.data, tensor.dtype or np.int64)
+
+
+def _observations(runs):
+    """For each run, the ids that `Traffic` gives its observations."""
+    rows = zip(_array(runs.episodes), _array(runs.starts), _array(runs.lengths), strict=True)
+    return [1000 * int(name) + start + np.arange(length + 1) for name, start, length in rows]
+
+
+def endings_by_step(runs):
+    """By the id of the observation acted on."""
+    endings = {}
+    for seen, ending in zip(_observations(runs), _array(runs.endings).tolist(), strict=True):
+        endings |= dict.fromkeys(seen[:-1].tolist(), 0) | {int(seen[-2]): ending}
+    return endings
+
+
+def assert_as_written(kind, held):
+    """Every step that is held was written, is held once, and has all of its own values."""
+    steps, written = held["steps"], sound_files(kind)[2]
+    endings = endings_by_step(steps.runs)
+    assert len(endings) == steps.count == len(held["keys"]), "a step is held twice"
+    assert endings.keys() <= written.keys(), "a step was never written"
+    for step, ending in endings.items():  # An episode that lost its next step counts as truncated.
+        assert ending in ((written[step],) if written[step] else (0, twin.TRUNCATED)), step
+    if not endings:
+        return
+    seen = _observations(steps.runs)
+    parts = values(np.concatenate(seen), list(endings), twin.LARGE)
+    columns = iter(steps.columns)
+    for name, nest in episode_schema(twin.LARGE).parts.items():
+        rows = len(endings) + len(seen) * (name == "obs")
+        for array in flatten(nest, parts[name], (rows,)):
+            same = next(columns).plain.data == array.tobytes()
+            assert same, f"a restored {name} is not the one written"
+
+
+def lay_out(kind, folder):
+    """Returns the table's files."""
+    for name, data in sound_files(kind)[0].items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    return sorted(folder.glob("shard-0/table-*/*"))
+
+
+def reopen(kind, folder, salvage=False, read=True):
+    async def run():
+        async with serve(table_of(kind), folder, salvage) as served:
+            if not served.table.schema or not read:
+                return None
+            held = contents(served.table)
+            await served.draw(DrawRequest(None, 5))
+            return held
+
+    return asyncio.run(run())
+
+
+def check_mutation(data):
+    """Changes a file as `data` says, and checks a start on it."""
+    if len(data) < 8:
+        return
+    kind, salvage, forged, cut = KINDS[data[0] & 1], bool(data[0] & 2), data[0] & 4, data[0] & 8
+
+    def patched(old):
+        place, patch = int.from_bytes(data[4:7]) % (len(old) + 1), data[7:64]
+        return old[:place] + (b"" if cut else patch + old[place + len(patch) :])
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch("os.fsync"):
+        paths = lay_out(kind, Path(folder))
+        path = paths[data[1] % len(paths)]
+        if forged:
+            with forging(path) as records:
+                code, parts = records[data[2] % len(records)]
+                if parts:
+                    parts[data[3] % len(parts)] = patched(parts[data[3] % len(parts)])
+            _check_forged(kind, Path(folder), path, salvage, code)
+        else:
+            path.write_bytes(patched(path.read_bytes()))
+            _check_damaged(kind, Path(folder), path, salvage)
+
+
+@contextlib.contextmanager
+def forging(path):
+    """Gives each record's kind and parts to change, and writes them back with sound checksums."""
+    records = [(each.code, list(map(bytearray, each.buffers))) for each in read_records(path)]
+    yield records
+    buffers = (frame(kind, list(map(bytes, parts))) for kind, parts in records)
+    path.write_bytes(b"".join(map(b"".join, buffers)))
+
+
+def _check_damaged(kind, folder, path, salvage):
+    """Checksums show such damage, so a plain start either refuses or has lost nothing."""
+    before = files(folder)
+    try:
+        held = reopen(kind, folder, salvage)
+    except ReplayError as error:
+        assert not salvage, "a salvage must get past any damage"
+        assert_refused_as_damaged(error, path)
+        assert files(folder) == before
+    else:
+        assert_as_written(kind, held)
+        assert salvage or held == sound_files(kind)[1]
+
+
+def _check_forged(kind, folder, path, salvage, code):
+    """A faulty writer may have stored other steps, but its other records must spoil none."""
+    before = files(folder)
+    try:
+        with np.errstate(all="ignore"):
+            held = reopen(kind, folder, salvage, read=code not in STEP_RECORDS)
+    except ReplayError as error:
+        if code == Code.STATE and isinstance(error, InvalidInputError):
+            assert "was stored with" in str(error)  # Its settings now read as other settings.
+        else:
+            assert not salvage, "a salvage must get past any damage"
+            # The wrong record may only show once another file contradicts it.
+            assert_refused_as_damaged(error, path.parent)
+        assert files(folder) == before
+    else:
+        if code not in STEP_RECORDS:
+            assert_as_written(kind, held)
+
+
+def assert_refused_as_damaged(error, path):
+    assert type(error) is ReplayError, repr(error)
+    pattern = f"{re.escape(str(path))}.* is (damaged|cut short|missing).*--salvage"
+    assert re.match(pattern, str(error), re.DOTALL), str(error)

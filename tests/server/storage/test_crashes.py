@@ -1,0 +1,94 @@
+"""Wherever a shard stops, in a snapshot or not, its files give back the table as it stood."""
+
+import asyncio
+import shutil
+
+import pytest
+
+from replay_server import Table
+from replay_server.core.records import Code
+from replay_server.storage import compactor, snapshot
+from replay_server.storage.files import read_records
+from tests.server.core import twin
+from tests.server.storage.inline import Traffic, contents, files, serve
+from tests.support import KINDS
+
+
+@pytest.fixture
+def stepwise(monkeypatch):
+    """Tiny, frequent snapshots, which give way to a request after each thing that they do."""
+
+    async def in_turn(function, *arguments):
+        result = function(*arguments)
+        await asyncio.sleep(0)
+        return result
+
+    monkeypatch.setattr(asyncio, "to_thread", in_turn)
+    monkeypatch.setattr("os.fsync", lambda file: None)
+    monkeypatch.setattr(compactor, "_SNAPSHOT_AFTER", 12_000)
+    monkeypatch.setattr(snapshot, "_SLICE_BYTES", 1500)
+    monkeypatch.setattr(snapshot, "_BLOCK_SLICES", 3)
+
+
+async def crash_after_every_few_requests(table, width, folder, seed):
+    traffic, live, copy, seen = Traffic(width, seed), folder / "live", folder / "copy", set()
+    for _ in range(3):  # so that restored tables are written to, and restored again
+        async with serve(table, live) as running:
+            for number in range(60):
+                await traffic.act(running)
+                await asyncio.sleep(0)
+                if number % 5:
+                    continue
+                shutil.copytree(live, copy)
+                seen |= {path.name for path in copy.rglob("snapshot.new")}
+                for block in copy.rglob("rows-*"):
+                    seen |= {getattr(record, "code", None) for record in read_records(block)}
+                async with serve(table, copy) as restored:
+                    assert contents(restored.table) == contents(running.table)
+                shutil.rmtree(copy)
+    return seen
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("width", "capacity"), [(twin.SMALL, 40), (twin.LARGE, 150)])
+def test_a_crash_at_any_moment_loses_nothing(stepwise, tmp_path, kind, width, capacity):
+    table = Table("t", kind, capacity)
+    seen = asyncio.run(crash_after_every_few_requests(table, width, tmp_path, capacity))
+    assert seen >= {"snapshot.new", Code.ROWS}
+
+
+@pytest.mark.parametrize("kind", ["uniform", "prioritized"])
+def test_nor_does_one_among_journals_kept_as_blocks(stepwise, monkeypatch, tmp_path, kind):
+    def every_other(self):
+        return self._journal_start is not None and self._journal.generation % 2
+
+    monkeypatch.setattr(compactor.Compactor, "_journal_is_mostly_rows", every_other)
+    table = Table("t", kind, 200)
+    seen = asyncio.run(crash_after_every_few_requests(table, twin.LARGE, tmp_path, 1))
+    assert seen >= {Code.ROWS, Code.INSERT}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_changed_capacity_is_taken_and_evicted_steps_stay_gone(stepwise, tmp_path, kind):
+    async def run():
+        async with serve(Table("t", kind, 100), tmp_path) as served:
+            traffic = Traffic(twin.LARGE, 0)
+            for _ in range(80):
+                await traffic.act(served)
+                await asyncio.sleep(0)
+            before = contents(served.table)
+        async with serve(Table("t", kind, 1000), tmp_path) as served:
+            assert contents(served.table) == before
+        async with serve(Table("t", kind, 30), tmp_path) as served:
+            smaller, size = contents(served.table), served.table.size
+        assert 0 < size <= 30
+        assert smaller["keys"] == before["keys"][-size:]
+        assert kind != "prioritized" or smaller["masses"] == before["masses"][-size:]
+        async with serve(Table("t", kind, 1000), tmp_path) as served:
+            assert contents(served.table) == smaller
+            limit = served.table.bytes // 2
+        async with serve(Table("t", kind, 1000, max_bytes=limit), tmp_path) as served:
+            assert 0 < served.table.size < size
+            assert len(files(tmp_path)) > 2
+
+    asyncio.run(run())

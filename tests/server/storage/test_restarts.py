@@ -1,0 +1,86 @@
+"""A restart is invisible: real shards come back with all that clients could see before."""
+
+import json
+import signal
+
+import numpy as np
+import pytest
+
+from replay_client import Actor, Learner
+from replay_common.limits import MIB
+from replay_server import Server, Table
+from tests.faults.shards import Shards
+from tests.server.storage import mixture
+from tests.server.storage.mixture import TABLES, Mixture, contents, drawn_keys
+from tests.support import SEED, run_released
+
+TIGHT = 132 * MIB  # leaves the tables 19 MiB
+
+
+@pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_restart_changes_nothing(tmp_path, count):
+    names, everyone = [table.name for table in TABLES], range(count)
+    with (
+        Shards(TABLES, count, tmp_path, memory=TIGHT) as shards,
+        Actor(shards.addresses) as actor,
+        Learner(shards.addresses, seed=SEED) as learner,
+    ):
+        traffic = Mixture(actor, learner, SEED)
+        for name in names[:3]:  # so that every seed reaches the limits
+            traffic.play(name, 256, 60 * count)
+        for how in (signal.SIGTERM, signal.SIGKILL, signal.SIGKILL):
+            for _ in range(15):
+                traffic.act()
+            traffic.flush()
+            keys = {name: drawn_keys(learner, name) for name in names}
+            before = {name: contents(learner, name) for name in names}
+            shards.kill(*everyone, how=how)
+            shards.start(*everyone)
+            with Learner(shards.addresses, seed=SEED) as later:
+                assert {name: contents(later, name) for name in names} == before
+                for name in names:
+                    now = drawn_keys(later, name)
+                    assert now | keys[name] == keys[name] | now
+                    assert not now or now.keys() & keys[name].keys()
+        assert all(before[name][0]["evicted"] for name in names[:3])
+    assert any(tmp_path.glob("*/table-capped-*/rows-*")), "no snapshot was taken"
+
+
+def test_steps_evicted_for_another_table_stay_gone(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (1000, 1000), np.uint8)
+    with Shards([Table("first"), Table("second")], 1, tmp_path, memory=TIGHT) as shards:
+        with Actor(shards.addresses) as actor:
+            for table, batches in [("first", 18), ("second", 8)]:
+                for _ in range(batches):
+                    actor.insert_batch(table, noise)
+                actor.flush()
+            before = [actor.info(table) for table in actor.tables()]
+        assert before[0].evicted > 5000 and before[1].evicted == 0
+        shards.restart(0)
+        with Actor(shards.addresses) as actor:
+            assert [actor.info(table) for table in actor.tables()] == before
+
+
+def test_what_the_release_wrote_with_doubled_chunks_opens_whole(tmp_path):
+    script = """
+        import json, pathlib, runpy, sys
+        from replay_client import Actor, Learner
+        from replay_server import Server
+        mixture = runpy.run_path(sys.argv[1])
+        tables, folder = mixture["TABLES"][:1], pathlib.Path(sys.argv[2])
+        with Server(tables, data_dir=folder) as server:
+            with Actor(server.address) as actor, Learner(server.address) as learner:
+                traffic = mixture["Mixture"](actor, learner, 0)
+                traffic.play("capped", 256, 60)
+                for _ in range(3):  # until the rows are in a snapshot, and in no journal
+                    journals = set(folder.rglob("journal-*"))
+                    while journals & set(folder.rglob("journal-*")):
+                        traffic.update("capped", 200)
+            with Learner(server.address) as learner:
+                print(json.dumps(mixture["contents"](learner, "capped")))
+    """
+    [written] = json.loads(run_released(script, mixture.__file__, tmp_path))
+    with Server(TABLES[:1], data_dir=tmp_path) as server, Learner(server.address) as learner:
+        [opened] = contents(learner, "capped")
+    assert written["evicted"] > 0
+    assert opened == written
