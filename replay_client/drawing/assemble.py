@@ -48,7 +48,7 @@ def assemble(parts: list[Drawn], order: Array, view: View, batches: int) -> list
 def nested(drawn: Drawn, view: View, batches: int | None) -> list[Any]:
     """The data of each batch; or with None, of the only draw, without a batch axis."""
     schema = drawn.schema
-    nests = schema.parts | dict.fromkeys(view.observation_names, schema.parts["obs"])
+    nests = schema.parts | dict.fromkeys(view.observation_names, schema.parts.get("obs"))
     columns: dict[str, list[Any]] = {name: [] for name in nests}  # some may have no fields
     for (name, number), array in drawn.outputs.items():
         lead = (len(array),) if batches is None else (batches, len(array) // batches)
