@@ -5,6 +5,7 @@ from replay_client.batch import Anneal, Batch
 from replay_client.info import ShardInfo, TableInfo
 from replay_client.learner import Learner
 from replay_client.moved import keep_old_names
+from replay_client.session.forks import watch_forks
 from replay_client.writing.writer import Writer
 from replay_common.errors import (
     InvalidInputError,
@@ -38,3 +39,4 @@ __all__ = [
 ]
 
 keep_old_names()
+watch_forks()

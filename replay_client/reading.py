@@ -44,7 +44,7 @@ def read_pages(client: Client[Any], table: str, shard: int, start: int = 0) -> I
     """One shard's steps from number `start` on, as far as they had arrived at the first page."""
     session = client._session
     cluster = session.cluster(session.deadline())
-    plain = dataclasses.replace(cluster.table(table), compression="none")
+    plain = dataclasses.replace(cluster.table(table, session.deadline()), compression="none")
     request = pb.ReadRequest(table=table, start=start)
     while True:
         reply = cluster.ask("Read", request, session.deadline(), [cluster.shards[shard]])[shard]
@@ -67,6 +67,6 @@ def table_schema(client: Client[Any], table: str) -> Schema | None:
     """None until the table's first insert."""
     session = client._session
     cluster = session.cluster(session.deadline())
-    request = pb.DeclareRequest(table=cluster.table(table).name)
+    request = pb.DeclareRequest(table=cluster.table(table, session.deadline()).name)
     replies = cluster.ask("Declare", request, session.deadline()).values()
     return next((read_schema(each.schema) for each in replies if each.HasField("schema")), None)

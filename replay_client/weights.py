@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import grpc
 import numpy as np
 
 from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
 from replay_client.session.interrupts import shielded
 from replay_client.session.shard import Shard, log
+from replay_client.transport.connection import NoAnswerError
 from replay_common import limits
 from replay_common.arrays import Array, dtype_named
 from replay_common.errors import ReplayError
@@ -62,19 +62,14 @@ def _upload(cluster: Cluster, nest: Nest, arrays: list[Array], deadline: Deadlin
         return itertools.takewhile(lambda _: not deadline.abandoned, whole)
 
     while wanted := [index for index in versions if index not in holders][: _COPIES - len(holders)]:
-        calls = {
-            shard: shard.methods["Publish"].future(pieces(), metadata=shard.metadata)
-            for shard in (cluster.shards[index] for index in wanted)
-        }
-        for shard, call in calls.items():
-            if call.exception() is None:
-                holders.add(shard.index)
-                if call.result().warning:
-                    log.warning("%s", call.result().warning)
-            elif error := shard.failed(call):
-                raise error
-            else:
-                del versions[shard.index]
+        calls = {n: cluster.shards[n].connection.upload("Publish", pieces()) for n in wanted}
+        for index, call in calls.items():
+            if (reply := cluster.shards[index].reply(call)) is None:
+                del versions[index]
+                continue
+            holders.add(index)
+            if reply.warning:
+                log.warning("%s", reply.warning)
         if not versions:
             deadline.check_silent(cluster.shards)
             versions = _versions(cluster, deadline)
@@ -112,16 +107,15 @@ def _versions(cluster: Cluster, deadline: Deadline) -> dict[int, int]:
 def _download(shard: Shard) -> _Fetched | None:
     try:
         fetched, done = None, 0
-        for piece in shard.methods["FetchWeights"](b"", metadata=shard.metadata):
+        for piece in shard.connection.download("FetchWeights", pb.FetchWeightsRequest()):
             if fetched is None:
                 version, nest, size = read_header(piece.header)
                 fetched = _Fetched(version, nest, np.empty(size, np.uint8))
             data = np.frombuffer(piece.data, np.uint8)
             fetched.data[done : done + len(data)] = data
             done += len(data)
-    except grpc.RpcError as failure:
-        if error := shard.failed(failure):
-            raise error from None
+    except NoAnswerError as error:
+        shard.mark_down(str(error))
         return None
     if fetched is not None and done != len(fetched.data):
         raise ReplayError(f"{shard} sent {done:,} of the weights' {len(fetched.data):,} bytes")

@@ -7,7 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, wait
 from typing import Any
 
 from replay_client.session.deadline import Deadline
-from replay_client.session.discovery import discover, settled
+from replay_client.session.discovery import discover
 from replay_client.session.interrupts import shielded
 from replay_client.session.shard import Shard
 from replay_common.connection import Access
@@ -22,7 +22,6 @@ class Cluster:
     def __init__(self, addresses: list[str], access: Access, deadline: Deadline) -> None:
         self.shards, view = shielded(lambda: discover(addresses, access, deadline), deadline)
         self.tables = {table.name: read_spec(table, len(self.shards)) for table in view.tables}
-        self._connect_timeout = access.connect_timeout
 
     def adopt(self, spec: pb.TableSpec) -> None:
         """Call this as a stream opens: the shard may have restarted with other settings."""
@@ -35,9 +34,9 @@ class Cluster:
             told = {table.name: read_spec(table, len(self.shards)) for table in reply.tables}
             self.tables = self.tables | told
 
-    def table(self, name: str, deadline: Deadline | None = None) -> TableSpec:
+    def table(self, name: str, deadline: Deadline) -> TableSpec:
         if isinstance(name, str) and name not in self.tables:
-            self.refresh(deadline or Deadline(None, self._connect_timeout, lambda: False))
+            self.refresh(deadline)
         return table_named(name, self.tables)
 
     @property
@@ -62,7 +61,7 @@ class Cluster:
         self, method: str, request: Any, deadline: Deadline, shards: Sequence[Shard]
     ) -> dict[int, Any]:
         start, timeout = time.monotonic(), max(deadline.connect_timeout, 1)
-        calls = {settled(shard.call(method, request, timeout)): shard for shard in shards}
+        calls = {shard.connection.call(method, request, timeout): shard for shard in shards}
         pending = set(calls)
         while pending := wait(pending, deadline.tick, FIRST_COMPLETED).not_done:
             all_down = not any(calls[future].up for future in pending)
@@ -76,16 +75,11 @@ class Cluster:
                 deadline.check_silent(shards)
             deadline.check(f"no answer yet from {calls[next(iter(pending))]}", answer_due=True)
         replies = {}
-        for future, shard in calls.items():
-            if future in pending:
-                continue
-            call = future.result()
-            if call.exception() is None:
-                if (shard.down_since or 0) < start:  # or it was lost after it answered
-                    shard.heard()
-                replies[shard.index] = call.result()
-            elif error := shard.failed(call):
-                raise error
+        for call, shard in calls.items():
+            if call not in pending and (reply := shard.reply(call)) is not None:
+                if (shard.down_since or 0) < start:  # if it went down since, it stays down
+                    shard.mark_up()
+                replies[shard.index] = reply
         return replies
 
     def wait_for_any(
@@ -98,11 +92,10 @@ class Cluster:
         self, method: str, requests: dict[int, Any], reason: str, deadline: Deadline
     ) -> None:
         live = self.live
-        calls = [self.shards[index].call(method, request) for index, request in requests.items()]
+        calls = [self.shards[n].connection.call(method, each) for n, each in requests.items()]
         try:
-            futures = [settled(call) for call in calls]
             deadline.check(reason)
-            while not wait(futures, deadline.tick, FIRST_COMPLETED).done and live == self.live:
+            while not wait(calls, deadline.tick, FIRST_COMPLETED).done and live == self.live:
                 deadline.check(reason)
         finally:
             for call in calls:

@@ -60,7 +60,7 @@ class Deadline:
         if None in times:
             return
         silent = time.monotonic() - max(self._start, *filter(None, times))
-        who = ", ".join(str(shard) if shard.index >= 0 else shard.address for shard in shards[:8])
+        who = ", ".join(map(str, shards[:8]))
         why = f"{consequence} ({shards[0].last_error})"
         if silent >= self.connect_timeout:
             raise UnavailableError(f"no answer from {who} for {self.connect_timeout:g} s{why}")

@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Any
+from concurrent.futures import wait
 
 from replay_client.session.deadline import Deadline
 from replay_client.session.shard import Shard, log
+from replay_client.transport.connection import HandshakeError
+from replay_client.transport.grpc import GrpcConnection
 from replay_common.addresses import join_address, split_address
 from replay_common.connection import Access
-from replay_common.errors import InvalidInputError, UnavailableError
+from replay_common.errors import InvalidInputError, UnauthorizedError, UnavailableError
 from replay_common.tls import hang_up_advice
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.versions import PROTOCOL
@@ -24,7 +25,11 @@ def discover(
     addresses: list[str], access: Access, deadline: Deadline
 ) -> tuple[list[Shard], pb.DescribeResponse]:
     """The shards by index, those that are down included, and what one of them says."""
-    dialled = {address: Shard(address, access) for address in addresses}
+
+    def dial(address: str) -> Shard:
+        return Shard(address, GrpcConnection(address, access))
+
+    dialled = {address: dial(address) for address in addresses}
     shards: list[Shard] = []
     try:
         while not (answers := _describe(dialled.values(), deadline)):
@@ -36,12 +41,12 @@ def discover(
         own_name = view.peers[view.place.index]
         if not view.one_host and len(addresses) < len(view.peers) and own_name not in dialled:
             # A name for the whole cluster, as a Kubernetes service has, leads elsewhere next time.
-            dialled[own_name] = Shard(own_name, access)
+            dialled[own_name] = dial(own_name)
             answers |= _describe([dialled[own_name]], deadline)
             if dialled[own_name] not in answers:
                 dialled.pop(own_name).close()
         places = _place_all(dialled, answers, guide)
-        dialled |= {a: Shard(a, access) for a in places if a not in dialled}
+        dialled |= {a: dial(a) for a in places if a not in dialled}
         found = [dialled[address] for address in places]
         answers |= _describe([s for s in found if s.address not in addresses], deadline)
         _insist(found, answers, guide, deadline)
@@ -56,7 +61,7 @@ def discover(
     for index, shard in enumerate(shards):
         shard.index, shard.down_since = index, None
         if shard not in answers:
-            shard.lost(shard.last_error)
+            shard.mark_down(shard.last_error)
     if (oldest := min(answer.protocol or 1 for answer in answers.values())) < PROTOCOL:
         log.warning(
             "the server at %s speaks version %d of the protocol, and this client version %d: "
@@ -68,27 +73,17 @@ def discover(
     return shards, view
 
 
-def settled(call: Any) -> Future[Any]:
-    """A standard future that is done when gRPC's is, and whose result is gRPC's."""
-    future: Future[Any] = Future()
-    call.add_done_callback(future.set_result)
-    return future
-
-
 def _describe(shards: Iterable[Shard], deadline: Deadline, probe: Iterable[int] = ()) -> Answers:
     request = pb.DescribeRequest(probe=probe)
     timeout = min(max(deadline.connect_timeout, 1), _ATTEMPT) + 2 * bool(request.probe)
-    calls = {shard: shard.call("Describe", request, timeout) for shard in shards}
-    pending = {settled(call) for call in calls.values()}
-    while pending := wait(pending, deadline.tick, FIRST_COMPLETED).not_done:
-        deadline.check(f"no answer yet from {', '.join(s.address for s in calls)}", answer_due=True)
-    answers = {}
+    calls = {shard: shard.connection.call("Describe", request, timeout) for shard in shards}
+    while wait(calls.values(), deadline.tick).not_done:
+        deadline.check(f"no answer yet from {', '.join(map(str, calls))}", answer_due=True)
     for shard, call in calls.items():
-        if call.exception() is None:
-            answers[shard] = call.result()
-        elif error := shard.failed(call):
-            raise error
-    return answers
+        # Only at first contact is this fatal. Later on, the other shards stand in for this one.
+        if isinstance(error := call.exception(), HandshakeError):
+            raise UnauthorizedError(f"TLS with {shard} failed: {error}")
+    return {s: reply for s, call in calls.items() if (reply := s.reply(call)) is not None}
 
 
 def _place_all(dialled: dict[str, Shard], answers: Answers, guide: Shard) -> list[str]:

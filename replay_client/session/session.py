@@ -6,9 +6,8 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
-from replay_client.session import process
 from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
 from replay_client.session.interrupts import Task, on_main_thread, shielded, start_thread
@@ -39,9 +38,15 @@ class TableLink(Protocol):
 Link = TypeVar("Link", bound=TableLink)
 
 
+_sessions: set[weakref.ref["Session[Any]"]] = set()  # unlike a WeakSet, it is copied in one step
+
+
+def open_sessions() -> list["Session[Any]"]:
+    return [session for ref in _sessions.copy() if (session := ref()) and not session.closed]
+
+
 def addresses_in_use() -> set[str]:
-    """The addresses of this process's clients that are alive and not closed."""
-    return {address for session in process.open_members() for address in session.addresses}
+    return {address for session in open_sessions() for address in session.addresses}
 
 
 class Session(Generic[Link]):
@@ -55,7 +60,7 @@ class Session(Generic[Link]):
         self.links: dict[str, Link] = {}
         self.pid = os.getpid()
         self.closed = self._closing = False
-        process.enrol(self)
+        _sessions.add(weakref.ref(self, _sessions.discard))
         weakref.finalize(owner, self._close_dropped).atexit = False
 
     @property
@@ -68,7 +73,6 @@ class Session(Generic[Link]):
     def cluster(self, deadline: Deadline) -> Cluster:
         self.check()
         while self._cluster is None:
-            process.claim_grpc()
             shielded(lambda: self._connect(deadline), deadline)
             self.check()
         return self._cluster

@@ -7,18 +7,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import grpc
-
 from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
 from replay_client.session.interrupts import Bell
 from replay_client.session.shard import Shard
+from replay_client.transport.connection import NoAnswerError, Responses
 from replay_common.errors import InvalidInputError, ReplayError
 from replay_common.limits import MIB
 from replay_common.wire import replay_pb2 as pb
 
 _BACKLOG_BYTES = 8 * MIB
-_REQUEST_OVERHEAD = 1024  # so that tiny requests are bounded too
+_REQUEST_OVERHEAD = 1024  # bytes added to each request's, so that tiny ones fill the backlog too
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5  # seconds between attempts to reconnect
+
+_Outgoing = queue.SimpleQueue[bytes | None]  # what feeds a call; None ends it
 
 
 @dataclass(slots=True, eq=False)
@@ -55,16 +57,15 @@ class Stream:
         self._lock = threading.Lock()
         self._changed = Bell()
         self._pending: collections.deque[Request] = collections.deque()
-        self._outgoing: queue.SimpleQueue[bytes | None] | None = None
+        self._outgoing: _Outgoing | None = None
         self._closed = threading.Event()
         self.sent = self._answered = self._bytes = self.unconfirmed = 0
         self.last_write = 0  # how many requests were sent, up to the last that must not be lost
-        self._call: Any = None
+        self._call: Responses | None = None
         self.fault: ReplayError | None = None  # why the shard turns this stream away
-        # Now, since gRPC starts threads for a call, which Python may refuse once the program ends.
-        outgoing = self._dial()
+        # Dialled now, since a call needs threads, which Python may refuse once the program ends.
         self._thread = threading.Thread(
-            target=self._run, args=[outgoing], name=f"replay {method}", daemon=True
+            target=self._run, args=[self._dial()], name=f"replay {method}", daemon=True
         )
         self._thread.start()
 
@@ -114,50 +115,47 @@ class Stream:
     def join(self) -> None:
         self._thread.join(timeout=5)
 
-    def _dial(self) -> "queue.SimpleQueue[bytes | None] | None":
-        """Starts a call, and returns what feeds it, unless there are to be no more calls."""
-        outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+    def _dial(self) -> _Outgoing | None:
+        """Starts a call, unless there are to be no more."""
+        outgoing = _Outgoing()
         outgoing.put(self._opening)
         with self._lock:
             if self._closed.is_set():
                 return None
             try:
-                method = self.shard.methods[self._method]
-                self._call = method(iter(outgoing.get, None), metadata=self.shard.metadata)
-            except (RuntimeError, ValueError) as error:  # no thread, or no channel any more
+                self._call = self.shard.connection.stream(self._method, iter(outgoing.get, None))
+            except ReplayError as error:
                 self.fault = ReplayError(f"what is unconfirmed can't reach {self.shard}: {error}")
                 return None
         return outgoing
 
-    def _run(self, outgoing: "queue.SimpleQueue[bytes | None] | None") -> None:
-        pause = 0.02
-        while outgoing is not None:
-            call = self._call
+    def _run(self, outgoing: _Outgoing | None) -> None:
+        pause = _FIRST_PAUSE
+        while outgoing is not None and (call := self._call) is not None:
             try:
-                self._cluster.adopt(next(call).spec)
-                pause = 0.02
-                self.shard.open_streams.add(call)
-                self._opened(outgoing)
-                for response in call:
-                    self._receive(response)
-            except grpc.RpcError as error:
-                # The error is the call itself, which its traceback would keep alive until exit.
-                # Freed then, it waits for ever for a lock that a stopped gRPC thread may hold.
-                error.__traceback__ = None
-                if not call.cancelled():  # or the shard is known to be lost already
-                    self.fault = self.shard.failed(error)
-            except (ValueError, StopIteration):
-                pass  # the channel was closed, or the shard is stopping
+                for number, response in enumerate(call):
+                    if number:
+                        self._receive(response)
+                    else:
+                        pause = _FIRST_PAUSE
+                        self._opened(call, response.spec, outgoing)
+            except NoAnswerError as error:
+                self.fault = None
+                self.shard.mark_down(str(error))
+            except ReplayError as error:
+                self.fault = error.with_traceback(None)  # which would keep the call alive
             self.shard.open_streams.discard(call)
             outgoing.put(None)
             self._broke()
             self._closed.wait(pause)
-            pause = min(2 * pause, 0.5)
+            pause = min(2 * pause, _LONGEST_PAUSE)
             outgoing = self._dial()
 
-    def _opened(self, outgoing: "queue.SimpleQueue[bytes | None]") -> None:
+    def _opened(self, call: Responses, spec: pb.TableSpec, outgoing: _Outgoing) -> None:
+        self._cluster.adopt(spec)
         self.fault = None
-        self.shard.heard()
+        self.shard.open_streams.add(call)
+        self.shard.mark_up()
         with self._lock:
             self._outgoing = outgoing
             for request in self._pending:

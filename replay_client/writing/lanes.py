@@ -5,7 +5,6 @@ import secrets
 import time
 from collections.abc import Callable
 
-import grpc
 import numpy as np
 
 from replay_client.session.cluster import Cluster
@@ -15,6 +14,7 @@ from replay_client.session.shard import Shard
 from replay_client.session.stream import Request, Stream
 from replay_client.writing.pieces import pieces
 from replay_common.arrays import Array
+from replay_common.errors import ReplayError
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
 from replay_common.steps import LatePriorities, Steps
@@ -24,6 +24,7 @@ from replay_common.wire.schemas import write_schema
 
 _MOVE_AFTER = 2.0  # seconds that an open episode stays with a shard that is down
 _MOST_CUTS = 16_384  # in a request: a shard counts each as up to ten of its list elements
+_EXPLAIN_TIMEOUT = 1.0  # seconds that a shard gets to say why steps are waiting
 _MIN_UNCONFIRMED = 256  # steps that an actor may be ahead of a ratio
 
 
@@ -186,9 +187,9 @@ class Lanes:
         unconfirmed = sum(stream.unconfirmed for stream in self.streams)
         reason = f"{unconfirmed:,} steps for table {spec.name!r} are unconfirmed"
         try:
-            request = pb.InfoRequest(table=spec.name).SerializeToString()
-            lead = shard.methods["Info"](request, 1, shard.metadata).lead
-        except (grpc.RpcError, ValueError):
+            call = shard.connection.call("Info", pb.InfoRequest(table=spec.name), _EXPLAIN_TIMEOUT)
+            lead = call.result(_EXPLAIN_TIMEOUT).lead
+        except (ReplayError, TimeoutError):
             return f"{reason}: {shard} does not answer"
         if why := spec.ratio.why_inserts_wait(lead):
             return f"{reason}: {why}"

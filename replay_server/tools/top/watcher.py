@@ -85,13 +85,13 @@ class Watcher:
         shards, answers = self._cluster.shards, {}
         patient = max(self._client._access.connect_timeout, _DOWN_SHARD_WAIT)
         calls = [
-            shard.call("Stats", pb.StatsRequest(), patient if shard.up else _DOWN_SHARD_WAIT)
+            shard.connection.call(
+                "Stats", pb.StatsRequest(), patient if shard.up else _DOWN_SHARD_WAIT
+            )
             for shard in shards
         ]
         for shard, call in zip(shards, calls, strict=True):
-            if call.exception() is None:
-                shard.heard()
-                answers[shard.index] = call.result()
-            elif error := shard.failed(call):
-                raise error
+            if (reply := shard.reply(call)) is not None:
+                shard.mark_up()
+                answers[shard.index] = reply
         return answers

@@ -4,7 +4,7 @@ import grpc
 from google.protobuf import descriptor_pb2
 
 from replay_client import Actor, Learner
-from replay_client.session.shard import Shard
+from replay_client.transport.grpc import GrpcConnection
 from replay_common.connection import Access
 from replay_common.wire import replay_pb2 as pb
 from replay_server.rpc.standard_pb2 import ReflectionRequest, ReflectionResponse
@@ -36,7 +36,7 @@ def reflected_file(channel, **question):
 
 def reaches(address, index, *, token=None, tls=None):
     """Whether the shard at `address` can swap news with the shard of that index."""
-    shard = Shard(address, Access(token, tls, PATIENCE))
+    shard = GrpcConnection(address, Access(token, tls, PATIENCE))
     try:
         return index in shard.call("Describe", pb.DescribeRequest(probe=[index])).result().alive
     finally:
