@@ -1,4 +1,4 @@
-# Shards on Kubernetes. docs/kubernetes.md has the steps, of which the first is to make the token.
+# Shards on Kubernetes. docs/running.md has the steps, of which the first is to make the token.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 

@@ -1,4 +1,4 @@
-"""A shard's measurements, for Prometheus. docs/monitoring.md lists them."""
+"""A shard's measurements, for Prometheus. docs/tools.md lists them."""
 
 import asyncio
 import itertools

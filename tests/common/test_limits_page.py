@@ -1,4 +1,4 @@
-"""Each row of docs/limits.md gives the figures that the code enforces."""
+"""Each row under Limits in docs/tables.md gives the figures that the code enforces."""
 
 import re
 
@@ -11,6 +11,7 @@ from replay_server.core.store import ring
 from replay_server.monitoring import metrics_port
 from replay_server.rpc import connections, message_size, standard
 from tests.support import ROOT
+from tests.support.markdown import section
 
 LIMITS = {
     name: value
@@ -42,7 +43,7 @@ ROWS = {
     "Fields and list elements": ["MAX_ENTRIES"],
 }
 SCALES = {"": 1, " MiB": 1 << 20, " GiB": 1 << 30}
-PAGE = (ROOT / "docs" / "limits.md").read_text(encoding="utf-8")
+PAGE = section(ROOT / "docs" / "tables.md", "Limits")
 PAGE_ROWS = re.findall(r"^\| (.*\| \d.*) \|$", PAGE, re.MULTILINE)
 
 

@@ -8,9 +8,10 @@ import pytest
 import yaml
 
 from tests.support import PATIENCE, ROOT
+from tests.support.markdown import section
 
 FOLDER = ROOT / "docker/kubernetes"
-PAGE = (ROOT / "docs/kubernetes.md").read_text(encoding="utf-8")
+PAGE = section(ROOT / "docs/running.md", "Kubernetes")
 
 
 def needs(*programs):

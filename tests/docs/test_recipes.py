@@ -1,4 +1,4 @@
-"""The recipes in docs/recipes.md run as shown, and give what their buffers gave."""
+"""The recipes by buffer in docs/recipes.md run as shown, and give what their buffers gave."""
 
 import numpy as np
 import pytest

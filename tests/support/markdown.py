@@ -22,6 +22,12 @@ def python_blocks(path, heading=None):
     return blocks
 
 
+def section(path, heading):
+    """A Markdown file's text from `## heading` up to the next heading of that level."""
+    _, text = Path(path).read_text(encoding="utf-8").split(f"\n## {heading}\n")
+    return text.split("\n## ")[0]
+
+
 def run_blocks(blocks, **names):
     """Run blocks in order in one namespace that starts with `names`, and return it."""
     namespace = {"__name__": "__main__", **names}

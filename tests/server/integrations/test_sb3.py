@@ -1,4 +1,4 @@
-"""Stable-Baselines3 on the drop-in buffer, and the code in docs/drop-in.md."""
+"""Stable-Baselines3 on the drop-in buffer, and the code in docs/migrating.md."""
 
 import copy
 import pickle
@@ -33,7 +33,7 @@ from replay_server.integrations.sb3 import ReplayBuffer  # noqa: E402
 pytestmark = [pytest.mark.torch, pytest.mark.layouts(2), pytest.mark.timeout(600)]
 torch.set_num_threads(1)
 
-PAGE = ROOT / "docs" / "drop-in.md"
+PAGE = ROOT / "docs" / "migrating.md"
 VECTOR = spaces.Box(-5, 5, (3,))
 PICTURE = spaces.Box(0, 255, (1, 48, 48), np.uint8)
 SPACES = {

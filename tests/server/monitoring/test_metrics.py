@@ -125,7 +125,7 @@ def test_a_tables_name_stays_a_label(ports, actor):
 
 def test_the_manual_lists_the_metrics_that_there_are(server, ports):
     served = set(re.findall(r"^# TYPE replay_(?!process_)(\w+)", fetch(ports[0]), re.MULTILINE))
-    manual = (ROOT / "docs/monitoring.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/tools.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| `replay_.*?\|", manual, re.MULTILINE)
     assert set(re.findall(r"`replay_(?!process_)(\w+)", "".join(rows))) == served
     for family in text_string_to_metric_families(fetch(ports[0])):
@@ -208,7 +208,7 @@ def test_prometheus_scrapes_every_shard_and_takes_the_manuals_queries(tmp_path):
     job = {"job_name": "replay", "static_configs": [{"targets": [f"127.0.0.1:{p}" for p in ports]}]}
     config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}
     (tmp_path / "prometheus.yml").write_text(json.dumps(config))
-    manual = (ROOT / "docs/monitoring.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/tools.md").read_text(encoding="utf-8")
     queries = re.findall(r"^[^#\n].*", manual.split("```promql\n")[1].split("```")[0], re.MULTILINE)
 
     def ask(query):

@@ -108,7 +108,7 @@ def test_a_signal_stops_an_export_wherever_it_lands(variables, tmp_path):
 
 def test_the_documents_examples_work(variables, tmp_path, minari_root, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = ROOT / "docs" / "datasets.md"
+    page = ROOT / "docs" / "tools.md"
     run("export", "episodes", minari_root / "cartpole-v0", **variables)
     assert len(run_blocks(python_blocks(page, "Episodes: Minari"))["returns"]) == 100
 

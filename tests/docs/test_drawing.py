@@ -1,4 +1,4 @@
-"""The Python in docs/training.md runs as shown."""
+"""The Python in docs/drawing.md runs as shown."""
 
 import numpy as np
 import pytest
@@ -17,7 +17,7 @@ def test_the_page_trains_a_network_and_hands_it_to_an_actor(actor, learner, tabl
         table, episode(0, 100, terminated=False) | {"obs": obs, "reward": obs[:-1, 0]}
     )
     actor.flush()
-    blocks = python_blocks(ROOT / "docs" / "training.md")
+    blocks = python_blocks(ROOT / "docs" / "drawing.md")
     names = run_blocks(blocks, actor=actor, learner=learner, table=table)
 
     published = {name: torch.from_numpy(each) for name, each in actor.weights()[1].items()}

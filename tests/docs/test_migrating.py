@@ -1,4 +1,4 @@
-"""Our side of docs/from-reverb.md runs as shown, and names only what exists."""
+"""Our side of From Reverb, in docs/migrating.md, runs as shown and names only what exists."""
 
 import inspect
 import re
@@ -9,8 +9,9 @@ import numpy as np
 from replay_client import Actor, Batch, Learner, Sequences, Writer
 from replay_server import Server, Table
 from tests.support import ROOT, python_blocks, run_blocks
+from tests.support.markdown import section
 
-PAGE = ROOT / "docs" / "from-reverb.md"
+PAGE = ROOT / "docs" / "migrating.md"
 
 
 def test_the_examples():
@@ -22,7 +23,8 @@ def test_the_examples():
         trained.append(data)
         return data["reward"].sum(axis=1)
 
-    names = run_blocks(python_blocks(PAGE), env=env, train=train)
+    blocks = python_blocks(PAGE, "Prioritized sequences, both ways")
+    names = run_blocks(blocks + python_blocks(PAGE, "Plain items"), env=env, train=train)
     obs = np.concatenate([data["obs"] for data in trained])
     assert obs.shape == (10 * 32, 6, 4)
     # CartPole moves its cart by 0.02 of its speed, which ties a state to its own successor.
@@ -31,7 +33,7 @@ def test_the_examples():
 
 
 def test_the_tables_name_only_our_calls_and_options():
-    rows = re.findall(r"^\|.*\|(.*)\|$", PAGE.read_text(encoding="utf-8"), re.MULTILINE)
+    rows = re.findall(r"^\|.*\|(.*)\|$", section(PAGE, "From Reverb"), re.MULTILINE)
     code = " ".join(re.findall(r"`(.*?)`", " ".join(rows)))
     owners = {"actor": Actor, "learner": Learner, "writer": Writer, "batch": Batch}
     calls = re.findall(rf"\b({'|'.join(owners)})\.(\w+)", code)

@@ -1,4 +1,4 @@
-"""The code in docs/views.md runs as shown, and gives what the page says."""
+"""The code for episodes in docs/writing.md and docs/recipes.md runs, and gives what they say."""
 
 import numpy as np
 import pytest
@@ -6,16 +6,16 @@ import pytest
 from replay_client import Transitions
 from tests.support import PATIENCE, ROOT, python_blocks, run_blocks
 
-PAGE = ROOT / "docs" / "views.md"
+WRITING, RECIPES = ROOT / "docs" / "writing.md", ROOT / "docs" / "recipes.md"
 pytestmark = pytest.mark.layouts(1)
 
 
 @pytest.fixture
 def run(actor, learner, table):
-    def run(heading):
-        preamble, *example = python_blocks(PAGE, "Record")
-        blocks = example if heading == "Record" else python_blocks(PAGE, heading)
-        return run_blocks([preamble, *blocks], actor=actor, learner=learner, table=table)
+    def run(heading, page=RECIPES):
+        preamble = python_blocks(RECIPES, "By algorithm") if page == RECIPES else []
+        blocks = preamble + python_blocks(page, heading)
+        return run_blocks(blocks, actor=actor, learner=learner, table=table)
 
     return run
 
@@ -26,14 +26,14 @@ def assert_carts_moved_on(obs, next_obs):
 
 
 def test_record(run):
-    episodes = run("Record")["episodes"]
+    episodes = run("Recording an environment", WRITING)["episodes"]
     obs, mask = episodes["obs"], episodes["mask"]
     assert_carts_moved_on(obs[:, :-1][mask], obs[:, 1:][mask])
     assert (episodes["terminated"] | episodes["truncated"]).sum(axis=1).tolist() == [1] * 8
 
 
 def test_a_vector_writer(run, actor, learner, table):
-    run("Vector writers and autoreset")
+    run("Vector writers and autoreset", WRITING)
     actor.flush()
     size = learner.info(table).size
     data = learner.sample(table, size, view=Transitions(), replace=False, timeout=PATIENCE).data
