@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 import psutil
 
+_IDLE_SPAN, _IDLE_CPU = 0.05, 0.005  # seconds: under a tenth of a core counts as idle
+_MOST_IDLE_SPANS = 60
+
 
 @dataclass(frozen=True)
 class Span:
@@ -51,13 +54,13 @@ class Meter:
         flush()
         return self.read(items)
 
-    def settle(self) -> None:
+    def wait_until_idle(self) -> None:
         """Gives prefetching and snapshots a few seconds to finish, and then restarts."""
-        for _ in range(60):
+        for _ in range(_MOST_IDLE_SPANS):
             self.restart()
-            time.sleep(0.05)
+            time.sleep(_IDLE_SPAN)
             span = self.read(items=0)
-            if span.client_cpu + span.server_cpu < 0.005:
+            if span.client_cpu + span.server_cpu < _IDLE_CPU:
                 break
         self.restart()
 

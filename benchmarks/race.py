@@ -59,7 +59,7 @@ def race(
             worker = stack.enter_context(closing(Worker(entry, pythons[entry.contender])))
             running.append((worker, Result(entry, worker.call("prepare"))))
         for turn in range(rounds):
-            for worker, result in running[:: -1 if turn % 2 else 1]:
+            for worker, result in reversed(running) if turn % 2 else running:
                 idle, span = worker.call("span", seconds)
                 result.idle.append(idle)
                 result.spans.append(span)

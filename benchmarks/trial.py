@@ -53,7 +53,7 @@ class Trial:
         self._last_drawn: list[Columns] = []
 
     def prepare(self) -> Setup:
-        """Fills the table, so that writes evict, and settles on the fastest setting."""
+        """Fills the table, so that writes evict, and chooses the fastest setting."""
         settings = self.contender.settings
         self._use(settings[0])
         if self.workload.writes:
@@ -65,10 +65,10 @@ class Trial:
         growth = self.meter.resident_bytes() - self._empty_bytes
         best = settings[0]
         if len(settings) > 1 and self.workload.job != "memory":
-            best = max([*settings, *settings], key=self._try)
+            best = max([*settings, *settings], key=self._try)  # each twice, against noise
             self._use(best)
         self._check()
-        self.meter.settle()
+        self.meter.wait_until_idle()
         return Setup(self.contender.version, best, growth / self.contender.capacity)
 
     def span(self, seconds: float) -> tuple[Span, Span]:
@@ -77,7 +77,7 @@ class Trial:
         self._run(min(WARM_UP_SECONDS, seconds))
         span = self._run(seconds)
         self._check()
-        self.meter.settle()
+        self.meter.wait_until_idle()
         return idle, span
 
     def finish(self) -> None:

@@ -1,21 +1,31 @@
-"""Reads what a table holds, page by page, leaving its counters alone. For the project's tools."""
+"""Looks into tables without drawing: settings, schema, statistics, and the steps page by page.
+
+Nothing here counts as a draw. `write_runs` puts steps that were read back into a table.
+"""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from replay_client.client import Client
-from replay_common.arrays import Array, dtype_named
+from replay_client.session.cluster import Cluster
+from replay_client.session.interrupts import shielded
+from replay_client.session.stream import refusal_error
+from replay_client.writing.lanes import Lanes
+from replay_common.arrays import Array
 from replay_common.errors import UnavailableError
 from replay_common.schema import Schema
+from replay_common.settings import TableSpec
 from replay_common.steps import Steps
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.inserts import read_steps
 from replay_common.wire.schemas import read_schema
 from replay_common.wire.tensors import read_vector
+
+_DOWN_SHARD_WAIT = 1.0  # seconds that each reading of statistics gives a shard that was down
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,10 @@ class Page:
     steps: Steps
     end: int  # the number before which the last page will stop
 
+    @property
+    def nbytes(self) -> int:
+        return self.steps.count * self.schema.row_bytes
+
     def positions(self) -> Array:
         """Each step's number on its shard. A page is sorted by episode, so these may not rise."""
         stamps = self.steps.stamps
@@ -32,19 +46,15 @@ class Page:
 
     def columns(self) -> list[Array]:
         """Each field in its own dtype and shape, read-only."""
-        return [
-            np.ndarray((len(rows), *field.shape), dtype_named(field.dtype), rows)
-            for rows, field in zip(
-                self.steps.obs + self.steps.rest, self.schema.fields, strict=True
-            )
-        ]
+        both = zip(self.schema.fields, self.steps.columns, strict=True)
+        return [field.decode(rows, (len(rows),)) for field, rows in both]
 
 
 def read_pages(client: Client[Any], table: str, shard: int, start: int = 0) -> Iterator[Page]:
     """One shard's steps from number `start` on, as far as they had arrived at the first page."""
     session = client._session
     cluster = session.cluster(session.deadline())
-    plain = dataclasses.replace(cluster.table(table, session.deadline()), compression="none")
+    plain = dataclasses.replace(table_spec(client, table), compression="none")
     request = pb.ReadRequest(table=table, start=start)
     while True:
         reply = cluster.ask("Read", request, session.deadline(), [cluster.shards[shard]])[shard]
@@ -63,10 +73,69 @@ def read_pages(client: Client[Any], table: str, shard: int, start: int = 0) -> I
         yield Page(schema, reply.start, steps, request.stop)
 
 
+def write_runs(client: Client[Any], table: str, schema: Schema, inserts: Iterable[Steps]) -> None:
+    """Stores runs in the order of their stamps, and truncates the episodes left open.
+
+    An actor's own calls can't interleave episodes without Python for each step.
+    """
+    refusals: list[pb.Refusal] = []
+    episodes: set[int] = set()
+    deadline = client._session.deadline
+    lanes = Lanes(client._session.cluster(deadline()), table, schema, 0, refusals.append)
+    try:
+        for steps in inserts:
+            assert steps.runs is not None
+            episodes.update(steps.runs["episode"].tolist())
+            lanes.wait_for_confirmation(deadline())  # so that requests don't pile up
+            lanes.send(steps, None, [])
+        lanes.send(None, None, list(episodes))  # a shard skips the episodes that have ended
+        lanes.wait_for_confirmation(deadline())
+    finally:
+        for stream in lanes.streams:
+            stream.close()
+    if refusals:
+        raise refusal_error(refusals[0], "the saved transitions were not all stored: ")
+
+
+def table_spec(client: Client[Any], table: str) -> TableSpec:
+    deadline = client._session.deadline()
+    return client._session.cluster(deadline).table(table, deadline)
+
+
 def table_schema(client: Client[Any], table: str) -> Schema | None:
     """None until the table's first insert."""
     session = client._session
     cluster = session.cluster(session.deadline())
-    request = pb.DeclareRequest(table=cluster.table(table, session.deadline()).name)
+    request = pb.DeclareRequest(table=table_spec(client, table).name)
     replies = cluster.ask("Declare", request, session.deadline()).values()
     return next((read_schema(each.schema) for each in replies if each.HasField("schema")), None)
+
+
+class StatsReader:
+    """Has a connection of its own, and knows the shards and tables that it found when made."""
+
+    def __init__(self, client: Client[Any]) -> None:
+        self._client = client
+        self._cluster = Cluster(client._addresses, client._access, client._session.deadline())
+        self.tables = self._cluster.tables
+        self.addresses = [shard.address for shard in self._cluster.shards]
+
+    def read(self) -> dict[int, pb.StatsResponse]:
+        """By index, of the shards that answer. It does not wait for a cluster that is all down."""
+        return shielded(self._ask, self._client._session.deadline())
+
+    def close(self) -> None:
+        self._cluster.close()
+
+    def _ask(self) -> dict[int, pb.StatsResponse]:
+        shards, request, answers = self._cluster.shards, pb.StatsRequest(), {}
+        timeout = max(self._client._access.connect_timeout, _DOWN_SHARD_WAIT)
+        calls = [
+            shard.connection.call("Stats", request, timeout if shard.up else _DOWN_SHARD_WAIT)
+            for shard in shards
+        ]
+        for shard, call in zip(shards, calls, strict=True):
+            if (reply := shard.reply(call)) is not None:
+                shard.mark_up()
+                answers[shard.index] = reply
+        return answers

@@ -79,7 +79,8 @@ class Table(BaseModel):
 
 def spec_of(table: Table, shards: int) -> TableSpec:
     ratio = table.samples_per_insert or 0.0
-    # Enough for a few batches and a few hundred inserts, so that neither side waits on each call.
+    # The default is enough for a few batches and a few hundred inserts, so that neither side
+    # waits on each call.
     tolerance = max(4096.0, 256 * ratio) if table.tolerance is None else table.tolerance
     settings = table.model_dump(exclude={"max_bytes", "samples_per_insert", "tolerance"})
     return TableSpec(**settings, samples_per_insert=ratio, tolerance=tolerance, shards=shards)

@@ -14,7 +14,8 @@ from replay_common.errors import InvalidInputError, ReplayError
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
-_QUIET_PORTS = range(20_000, 32_000)  # below those that outgoing connections take
+_QUIET_PORTS = range(20_000, 32_000)  # below the ports that outgoing connections take
+_SEARCH_ATTEMPTS = 100
 
 
 def memory_limit() -> int:
@@ -80,14 +81,14 @@ def listening(host: str, port: int) -> Iterator[list[socket.socket]]:
 
 
 def check_port(host: str, port: int) -> None:
-    """gRPC would only say that it failed, or take a name's IPv6 address and leave it at that."""
+    """Raises if the port is taken. gRPC would give no cause, or use only a name's IPv6 address."""
     with listening(host, port):
         pass
 
 
 def free_ports(host: str, count: int) -> int:
     """The first of `count` consecutive ports that are free just now."""
-    attempts = 100
+    attempts = _SEARCH_ATTEMPTS
     while True:
         first = secrets.choice(_QUIET_PORTS[:-count])
         try:

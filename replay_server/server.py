@@ -21,8 +21,9 @@ from replay_server.process.launcher import Launcher, log
 
 MAX_TABLES = 1024
 _PORT_ATTEMPTS = 3  # a free port can be taken before its shard is up
-_GRACE = 1.0  # seconds for a client to take up a dropped server, as in Actor(Server(...).address)
-_LOOKS = 4  # for such a client, in that time
+# In Actor(Server(...).address), nothing refers to the server until the actor has been made.
+_GRACE = 1.0  # seconds that an unused server keeps running
+_CHECKS_IN_GRACE = 4
 
 
 class Server:
@@ -63,7 +64,7 @@ class Server:
         cluster = _checked_peers(peers, shard_index, shards)
         tables = _checked_tables(tables, len(cluster) or shards)
         token = check_token(token)
-        _check_locked(host, token, tls, insecure)
+        _check_protected(host, token, tls, insecure)
         if fsync not in get_args(Fsync):
             raise InvalidInputError(f"fsync must be one of {get_args(Fsync)}; got {fsync!r}")
         if seed is not None:
@@ -74,12 +75,12 @@ class Server:
             raise InvalidInputError(f"{'salvage' if salvage else 'fsync'} needs a data_dir")
         directory = None if data_dir is None else _folder(data_dir)
 
-        def launch(name: str, ports: dict[int, int], sharing: int) -> None:
+        def launch(name: str, ports: dict[int, int], shards_on_host: int) -> None:
             metrics_ports = _metrics_ports(metrics_port, ports)
             for each in (*ports.values(), *metrics_ports.values()):
                 machine.check_port(host, each)
             if directory is not None and not cluster:
-                # Only here, so that commands that are only clients import where fcntl is missing.
+                # Imported late, since it needs fcntl, which the commands' help must do without.
                 from replay_server.storage.directory import prepare_for_local_shards
 
                 prepare_for_local_shards(directory, shards, salvage)
@@ -90,7 +91,7 @@ class Server:
                     peers=self.addresses,
                     port=ports[index],
                     metrics_port=metrics_ports.get(index),
-                    memory=machine.memory_limit() // sharing,
+                    memory=machine.memory_limit() // shards_on_host,
                     host=host,
                     tables=tables,
                     data_dir=directory,
@@ -109,9 +110,10 @@ class Server:
         """One for each shard of the cluster."""
         if shard_index is not None:
             own_host, own_port = split_address(cluster[shard_index])
-            sharing = sum(split_address(peer)[0] == own_host for peer in cluster)
+            shards_on_host = sum(split_address(peer)[0] == own_host for peer in cluster)
+            # Every host of the cluster must arrive at the same name.
             name = hashlib.sha256(",".join(cluster).encode()).hexdigest()[:16]
-            launch(name, {shard_index: port or own_port}, sharing)
+            launch(name, {shard_index: port or own_port}, shards_on_host)
         else:
             for attempt in range(1, _PORT_ATTEMPTS + 1):
                 first = port or machine.free_ports(host, shards)
@@ -124,7 +126,8 @@ class Server:
                     if port or attempt == _PORT_ATTEMPTS or "is taken" not in str(error):
                         raise
         self.address: str = self.addresses[shard_index or 0]
-        # After clients have flushed and children have ended, and only in this process.
+        # At exit, a negative priority runs after clients have flushed and children have ended.
+        # A forked child does not run it.
         self._stop = multiprocessing.util.Finalize(None, self._launcher.stop, exitpriority=-10)
         threading.Thread(
             target=_stop_once_unused,
@@ -156,12 +159,12 @@ def _stop_once_unused(server: weakref.ref[Server], launcher: Launcher, own: list
     def ports(addresses: Iterable[str]) -> set[int]:  # a client may call the host by any name
         return {split_address(address)[1] for address in addresses}
 
-    # Looks are counted rather than timed, so that a process that was suspended keeps its grace.
+    # Checks are counted rather than timed, so that a process that was suspended keeps its grace.
     unused = 0
-    while not launcher.stopped.wait(_GRACE / _LOOKS):
+    while not launcher.stopped.wait(_GRACE / _CHECKS_IN_GRACE):
         used = server() is not None or ports(own) & ports(addresses_in_use())
         unused = 0 if used else unused + 1
-        if unused > _LOOKS:
+        if unused > _CHECKS_IN_GRACE:
             log.warning("stopping the server at %s, since nothing refers to its Server", own[0])
             launcher.stop()
 
@@ -219,7 +222,7 @@ def _folder(data_dir: File) -> Path:
         raise InvalidInputError(f"data_dir {data_dir} names an unknown user's home") from None
 
 
-def _check_locked(host: str, token: str | None, tls: TLS | None, insecure: bool) -> None:
+def _check_protected(host: str, token: str | None, tls: TLS | None, insecure: bool) -> None:
     if tls is not None:
         if not isinstance(tls, TLS) or tls.cert is None:
             raise InvalidInputError(

@@ -21,7 +21,7 @@ from replay_client import Actor
 from replay_server.storage.layout import SNAPSHOT
 
 # Small steps are the hard case: a snapshot's work grows with their number.
-LARGE_TABLE_STEPS = 2_000_000_000 // 97
+LARGE_TABLE_STEPS = 2_000_000_000 // 97  # 2 GB, in steps of 97 bytes
 
 
 def run() -> Iterator[Part]:

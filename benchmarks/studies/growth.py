@@ -164,7 +164,7 @@ def _large_items() -> Target:
         for _ in range(ROUNDS):
             for seconds in (0.25, SECONDS):  # the first uses up what was prefetched
                 drawing = meter.time(draw, learner.flush, seconds)
-            meter.settle()
+            meter.wait_until_idle()
             ratios.append(drawing.rate / meter.time(take, lambda: None, SECONDS).rate)
     kept = float(np.median(ratios))
     what = "Rate of draws of 100 kB items that don't compress, over np.take's"

@@ -16,7 +16,7 @@ from benchmarks.tapes import Array, Tape
 from replay_client import Actor
 
 MAX_PROCESSES = 4
-Writer = Callable[[Actor, Tape], Callable[[], int]]
+MakeWrite = Callable[[Actor, Tape], Callable[[], int]]
 
 _ready: Barrier
 _stop: Event
@@ -32,7 +32,7 @@ class Load:
 
 
 @contextmanager
-def actors_writing(ours: Ours, actors: int, writer: Writer = step_writer) -> Iterator[Load]:
+def actors_writing(ours: Ours, actors: int, writer: MakeWrite = step_writer) -> Iterator[Load]:
     """Actors that write as fast as they can, as threads of a few processes, each with a client."""
     processes, context = min(actors, MAX_PROCESSES), multiprocessing.get_context("spawn")
     ready, stop = context.Barrier(processes + 1, timeout=120), context.Event()
@@ -74,7 +74,7 @@ def _share(ready: Barrier, stop: Event) -> None:
     _ready, _stop = ready, stop
 
 
-def _act(address: str, tape: Tape, threads: int, writer: Writer) -> Load:
+def _act(address: str, tape: Tape, threads: int, writer: MakeWrite) -> Load:
     def write_until_stopped(actor: Actor, write: Callable[[], int]) -> int:
         steps = 0
         while not _stop.is_set():

@@ -7,9 +7,9 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from replay_client import Actor, InvalidInputError, Writer
-from replay_client.integrations._extras import needs_extra
 from replay_client.writing.writer import flags
 from replay_common.arrays import Array
+from replay_common.extras import needs_extra
 from replay_common.nests import Nest, child_path, flatten, infer, leaves, unflatten
 
 with needs_extra("gymnasium"):
@@ -67,20 +67,20 @@ class _RecordPlain(Wrapper[Any, Any, Any, Any]):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        with cut_on_failure(self._writer):
+        with truncate_on_failure(self._writer):
             obs, info = self.env.reset(seed=seed, options=options)
             self._writer.reset(conformed(self._obs, obs))
         return obs, info
 
     def step(self, action: Any, *, extras: Any = None, priority: Any = None) -> _Step:
-        taken, extras = snapshot(self._action, action), kept(extras)
+        taken, extras = copied(self._action, action), copied_extras(extras)
         only_resets = self._autoreset is not None and self._autoreset.autoreset
         if only_resets and self._lag and priority is not None:
             raise InvalidInputError(
                 "Autoreset makes this call a reset, which priority_lag does not count, so it takes "
                 "no priority: pass none, or call reset after each ending"
             )
-        with cut_on_failure(self._writer):
+        with truncate_on_failure(self._writer):
             obs, reward, terminated, truncated, info = self.env.step(action)
             final = _final_obs(info) if terminated or truncated else None
             if not only_resets:
@@ -118,10 +118,10 @@ class _RecordVector(VectorWrapper):
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         mask = (options or {}).get("reset_mask")  # read first, since Gymnasium pops it
-        with cut_on_failure(self._writer):
+        with truncate_on_failure(self._writer):
             obs, info = self.env.reset(seed=seed, options=options)
             if mask is None or not self._latest or self._took_mask(options or {}):
-                self._writer.reset(self._see(obs), mask)
+                self._writer.reset(self._remember(obs), mask)
             else:
                 self._reset_by_observations(obs, flags(mask, "reset_mask", self._lead))
         return obs, info
@@ -140,7 +140,7 @@ class _RecordVector(VectorWrapper):
             for field, rows in zip(before, picked, strict=True):
                 field[mask] = rows
             obs = unflatten(self._obs, iter(before))
-        seen = self._see(obs)
+        seen = self._remember(obs)
         self._ignores_masks |= any(
             old[~mask].tobytes() != new[~mask].tobytes()
             for old, new in zip(before, self._latest, strict=True)
@@ -148,17 +148,17 @@ class _RecordVector(VectorWrapper):
         self._writer.reset(seen, None if self._ignores_masks else mask)
 
     def step(self, actions: Any, *, extras: Any = None, priority: Any = None) -> _Step:
-        taken, extras = snapshot(self._action, actions, self._lead), kept(extras, self._lead)
+        taken, extras = copied(self._action, actions, self._lead), copied_extras(extras, self._lead)
         self._latest = []  # unknown if the step fails
-        with cut_on_failure(self._writer):
+        with truncate_on_failure(self._writer):
             obs, reward, terminated, truncated, info = self.env.step(actions)
-            results = self._see(obs), reward, terminated, truncated
+            results = self._remember(obs), reward, terminated, truncated
             ended = np.count_nonzero(terminated) or np.count_nonzero(truncated)
             final = _final_obs(info) if ended else None
             self._writer.step(taken, *results, extras=extras, priority=priority, final_obs=final)
         return obs, reward, terminated, truncated, info
 
-    def _see(self, obs: Any) -> Any:
+    def _remember(self, obs: Any) -> Any:
         self._latest = [array.copy() for array in flatten(self._obs, obs, self._lead)]
         return unflatten(self._obs, iter(self._latest))
 
@@ -206,7 +206,7 @@ def _mode(env: VectorEnv) -> AutoresetMode:
 
 
 @contextlib.contextmanager
-def cut_on_failure(writer: Writer) -> Iterator[None]:
+def truncate_on_failure(writer: Writer) -> Iterator[None]:
     """An environment may have moved on without its writer, and no episode may span that gap."""
     try:
         yield
@@ -232,11 +232,11 @@ def conformed(nest: Nest, value: Any, lead: tuple[int, ...] = ()) -> Any:
     return unflatten(nest, iter(flatten(nest, value, lead)))
 
 
-def snapshot(nest: Nest, value: Any, lead: tuple[int, ...] = ()) -> Any:
+def copied(nest: Nest, value: Any, lead: tuple[int, ...] = ()) -> Any:
     """A conformed copy, for what an environment's `step` could overwrite before it is written."""
     return unflatten(nest, (array.copy() for array in flatten(nest, value, lead)))
 
 
-def kept(extras: Any, lead: tuple[int, ...] = ()) -> Any:
-    """A snapshot of extras, which may well hold the action or the last observation."""
-    return None if extras is None else snapshot(infer(extras, "extras", bool(lead)), extras, lead)
+def copied_extras(extras: Any, lead: tuple[int, ...] = ()) -> Any:
+    """Extras may well hold the action or the last observation."""
+    return None if extras is None else copied(infer(extras, "extras", bool(lead)), extras, lead)

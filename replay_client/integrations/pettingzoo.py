@@ -5,14 +5,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from replay_client import Actor, InvalidInputError
-from replay_client.integrations._extras import needs_extra
+from replay_common.extras import needs_extra
 from replay_common.nests import child_path, infer
 
 with needs_extra("pettingzoo"):
     from pettingzoo import ParallelEnv  # type: ignore[import-untyped]
     from pettingzoo.utils.wrappers import BaseParallelWrapper  # type: ignore[import-untyped]
 
-from replay_client.integrations.gymnasium import conformed, cut_on_failure, kept, snapshot, zeros
+from replay_client.integrations.gymnasium import (
+    conformed,
+    copied,
+    copied_extras,
+    truncate_on_failure,
+    zeros,
+)
 
 __all__ = ["Record"]
 
@@ -55,7 +61,7 @@ class Record(BaseParallelWrapper):  # type: ignore[misc]
     def reset(
         self, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[_ByAgent, _ByAgent]:
-        with cut_on_failure(self._writer):
+        with truncate_on_failure(self._writer):
             obs, infos = self.env.reset(seed=seed, options=options)
             self._acting = list(self.env.agents)
             self._writer.reset(self._joint(obs, {}, self._acting))
@@ -69,13 +75,13 @@ class Record(BaseParallelWrapper):  # type: ignore[misc]
             raise InvalidInputError("no agent is in play: call reset first, and after each ending")
         if missing := [agent for agent in acted if agent not in actions]:
             raise InvalidInputError(f"actions: none came for the agents {missing}")
-        taken = snapshot(self._action, self._idle | {agent: actions[agent] for agent in acted})
-        extras = kept(extras)
-        with cut_on_failure(self._writer):
+        taken = copied(self._action, self._idle | {agent: actions[agent] for agent in acted})
+        extras = copied_extras(extras)
+        with truncate_on_failure(self._writer):
             obs, rewards, terminations, truncations, infos = self.env.step(actions)
             self._acting = list(self.env.agents)
             over = not self._acting
-            # If any of the last agents was only cut short, its future still counts.
+            # If any of the last agents was only truncated, its future still counts.
             terminated = over and all(terminations.get(agent) for agent in acted)
             self._writer.step(
                 taken,

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from replay_client import Anneal, Batch, InvalidInputError, Learner
-from replay_client.integrations._extras import needs_extra
 from replay_common import limits
 from replay_common.arrays import Array, as_array, name_of
+from replay_common.extras import needs_extra
 from replay_common.views.view import View
 
 with needs_extra("torch"):
@@ -91,8 +91,8 @@ class ReplayDataset(IterableDataset[Batch]):
         if not isinstance(learner, Learner):
             raise InvalidInputError(f"learner: expected a Learner, got {type(learner).__name__}")
         if isinstance(beta, Anneal):
-            # Or each worker would count only its own batches, and every pass would start again.
-            # It needs no lock: a rare lost count only holds beta back by one batch.
+            # The count goes in shared memory, or each worker would count only its own batches, and
+            # every pass would start again. Without a lock, a lost count delays beta by one batch.
             beta._count = torch.as_tensor(beta._count, device="cpu")
             beta._count.share_memory_()
         else:

@@ -1,29 +1,17 @@
-"""The `replay-server` command. Each subcommand has a module of its own."""
+"""The `replay-server` command."""
 
-import importlib
 import importlib.metadata
 import sys
-from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
 from replay_client import ReplayError
+from replay_server.cli.commands import COMMANDS
 from replay_server.tools.terminal import printable
 
-_COMMANDS = {  # each as module.function
-    "serve": "serve.serve",
-    "info": "info.info",
-    "top": "top.top",
-    "peek": "peek.peek",
-    "export": "transfer.export",
-    "import": "transfer.import_",
-    "bench": "bench.bench",
-    "demo": "demo.demo",
-}
 
-
-def make_app(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
+def make_app(with_serve: bool = True) -> typer.Typer:
     # Typer's Rich output would read the brackets in help and in users' values as markup.
     app = typer.Typer(
         add_completion=False,
@@ -32,9 +20,12 @@ def make_app(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
         rich_markup_mode=None,
     )
     app.callback()(_top_level)
-    for name in commands:
-        module, function = _COMMANDS[name].split(".")
-        app.command(name)(getattr(importlib.import_module(f"{__name__}.{module}"), function))
+    if with_serve:
+        from replay_server.cli.serve import serve
+
+        app.command()(serve)
+    for name, command in COMMANDS.items():
+        app.command(name)(command)
     return app
 
 
@@ -53,8 +44,8 @@ def _top_level(
 
 
 def main() -> None:
-    # Importing only the command that was asked for makes it start sooner.
-    app = make_app(_COMMANDS.keys() & sys.argv[1:2] or _COMMANDS)
+    # `serve` imports the whole server, which the other commands start sooner without.
+    app = make_app(with_serve=COMMANDS.keys().isdisjoint(sys.argv[1:2]))
     try:
         app(prog_name="replay-server")
     except ReplayError as error:

@@ -1,9 +1,15 @@
-"""The options that several commands share."""
+"""Options that a variable can set too, and options that several commands share."""
 
+import inspect
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
+
+from replay_client import InvalidInputError
+
+Command = Callable[..., None]
 
 
 def option(name: str, metavar: str | None, help: str) -> Any:
@@ -12,12 +18,27 @@ def option(name: str, metavar: str | None, help: str) -> Any:
     return typer.Option(envvar=variable, metavar=metavar, help=help, show_default=False)
 
 
-# There is no --token, since any user of a machine can read its command lines.
-TokenFile = Annotated[
-    Path | None, option("token-file", "FILE", "Holds the token. Beats the variable REPLAY_TOKEN.")
-]
-TlsCa = Annotated[
-    Path | None, option("tls-ca", "FILE", "The authority that signed the other side's certificate.")
-]
-TlsCert = Annotated[Path | None, option("tls-cert", "FILE", "This side's certificate chain.")]
-TlsKey = Annotated[Path | None, option("tls-key", "FILE", "This side's private key.")]
+def with_options(hints: Mapping[str, Any], **defaults: Any) -> Callable[[Command], Command]:
+    """Gives a command these options, which arrive in its `**` argument. The default is None."""
+
+    def decorate(command: Command) -> Command:
+        # Typer makes its options from the signature, so spell the `**` argument out there.
+        *own, rest = inspect.signature(command).parameters.values()
+        added = [
+            inspect.Parameter(name, rest.KEYWORD_ONLY, default=defaults.get(name), annotation=hint)
+            for name, hint in hints.items()
+        ]
+        command.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+        return command
+
+    return decorate
+
+
+def read_text(file: Path, role: str) -> str:
+    """Of a file that an option names. `role` is what errors call the file."""
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InvalidInputError(f"cannot read the {role} {file}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InvalidInputError(f"the {role} {file} is not UTF-8: save it as UTF-8") from None

@@ -1,21 +1,28 @@
 """`replay-server serve`."""
 
 import contextlib
-import inspect
 import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
-import typer
-
-from replay_server.cli.options import option
+from replay_common.kinds import TRAITS
+from replay_server.cli.options import option, with_options
 from replay_server.cli.serve_settings import SETTINGS, parse_tables, server_arguments
 from replay_server.cli.signals import stop_on_signals
 from replay_server.server import Server
-from replay_server.tools.terminal import printable
+from replay_server.tools.terminal import say
 
 
+def _flag(name: str, hint: Any) -> Any:
+    """A setting as Typer's option. Anything but a bool or an int stays text."""
+    setting_type, flag = get_args(hint)
+    types = (setting_type, *get_args(setting_type))
+    parsed_as = next((each for each in (bool, int) if each in types), str)
+    return Annotated[parsed_as | None, option(name, flag.metavar, flag.help)]
+
+
+@with_options({name: _flag(name, hint) for name, hint in SETTINGS.items()})
 def serve(
     config: Annotated[Path | None, option("config", "FILE", "A TOML file of settings.")] = None,
     table: Annotated[
@@ -23,7 +30,7 @@ def serve(
         option(
             "tables",
             "NAME:KIND:CAPACITY",
-            "A table; repeat for more. KIND is uniform, prioritized or episodic. "
+            f"A table; repeat for more. KIND is one of {', '.join(TRAITS)}. "
             "With no table, one of each kind is served, named after it.",
         ),
     ] = None,
@@ -37,21 +44,7 @@ def serve(
     stop_on_signals()
     with contextlib.suppress(KeyboardInterrupt), Server(**arguments) as server:
         names = ", ".join(table.name for table in arguments["tables"])
-        typer.echo(printable(f"Serving {names} at {','.join(server.addresses)}"))
+        say(f"Serving {names} at {','.join(server.addresses)}")
         server.wait()
     with contextlib.suppress(OSError):  # the terminal may have closed
         os.write(sys.stdout.fileno(), b"Stopped\n")  # unbuffered, or the exit would try again
-
-
-def _flag(name: str, hint: Any) -> inspect.Parameter:
-    kind, about = get_args(hint)
-    parsed_as = next((each for each in (bool, int) if each in (kind, *get_args(kind))), str)
-    flag = Annotated[parsed_as | None, option(name, about.metavar, about.help)]  # type: ignore[valid-type]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
-
-
-# Typer makes its options from the signature, so spell `**flags` out there.
-*_named, _ = inspect.signature(serve).parameters.values()
-serve.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [*_named, *(_flag(name, hint) for name, hint in SETTINGS.items())]
-)

@@ -11,23 +11,20 @@ import pydantic
 
 from replay_client import InvalidInputError
 from replay_common.addresses import DEFAULT_PORT
-from replay_server.cli.options import TlsCa, TlsCert, TlsKey, TokenFile
-from replay_server.cli.settings import make_tls, read_text, read_token
+from replay_server.cli.connection import CREDENTIALS, make_tls, read_token
+from replay_server.cli.options import read_text
 from replay_server.config import Flag, Table, explain
 from replay_server.server import Server
 
 DEFAULT_TABLES = ("uniform", "prioritized", "episodic")  # Each is named after its kind.
 
-# Each is a flag, a variable and a config key. `Server`'s token and TLS come from files.
+# Each setting is a flag, a variable and a config key. The token and TLS come from files.
 SETTINGS: dict[str, Any] = {
     name: argument.annotation
     for name, argument in inspect.signature(Server).parameters.items()
     if any(isinstance(part, Flag) for part in get_args(argument.annotation))
 } | {
-    "token_file": TokenFile,
-    "tls_cert": TlsCert,
-    "tls_key": TlsKey,
-    "tls_ca": TlsCa,
+    **CREDENTIALS,
     "mutual_tls": Annotated[bool, Flag(None, "Demand certificates of clients too.")],
 }
 
@@ -120,7 +117,7 @@ def _merge_tables(*layers: Mapping[str, Mapping[str, Any]]) -> list[Table]:
 def _make_table(name: str, options: Mapping[str, Any]) -> Table:
     if "name" in options:
         raise InvalidInputError(f"tables.{name}: remove the key 'name', the heading gives it")
-    for key in options.keys() & _Types.model_fields.keys():
+    if key := next((key for key in options if key in _Types.model_fields), None):
         raise InvalidInputError(
             f"tables.{name}: {key!r} is the server's setting: put it above the first [heading]"
         )

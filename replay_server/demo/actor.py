@@ -8,8 +8,9 @@ import gymnasium
 import numpy as np
 
 from replay_client import Actor
+from replay_common.arrays import Array
 from replay_server.demo import ENVIRONMENT, EPISODES, EXPERIENCE, STATES, VIEW
-from replay_server.demo.network import Array, action_values
+from replay_server.demo.network import action_values
 from replay_server.demo.program import Seed, run_program
 
 # One environment for each chance of a random action. Every actor has the whole range, so actors

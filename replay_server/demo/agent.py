@@ -4,9 +4,9 @@ import gymnasium
 import numpy as np
 
 from replay_client import Batch
+from replay_common.arrays import Array
 from replay_server.demo.network import (
     Adam,
-    Array,
     Parameters,
     action_values,
     errors_and_gradient,

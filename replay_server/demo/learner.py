@@ -56,8 +56,8 @@ def measure(learner: Learner, agent: Agent, seconds: float, greedy: float) -> Pr
 
 def dismiss_actors(learner: Learner, agent: Agent) -> None:
     learner.publish({"parameters": agent.parameters, "finished": True})
-    # Actors that the ratio holds back can't hear that, or flush, unless the draws go on. Once they
-    # have left, it is the draws that the ratio holds back.
+    # Actors that the replay ratio holds back can neither fetch this news nor flush, so keep
+    # drawing. Once the actors have left, the ratio holds the draws back, and one times out.
     with contextlib.suppress(ReplayTimeoutError):
         while True:
             learner.sample(EXPERIENCE, 8_192, view=VIEW, timeout=1)

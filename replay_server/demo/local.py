@@ -11,6 +11,7 @@ from pathlib import Path
 
 from replay_client import ReplayError
 from replay_server import Server, Table
+from replay_server.demo import ENVIRONMENT
 
 TABLES_FILE = Path(__file__).with_name("tables.toml")
 # For matrices this small, more threads would only take the cores from the other processes.
@@ -19,6 +20,7 @@ _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 
 def run(actors: int, seed: int, seconds: int, steps: int | None) -> None:
     """Returns when the learner has ended. No process outlives this call, however it ends."""
+    print(f"Ape-X DQN on {ENVIRONMENT}. Actor processes: {actors}. Seed: {seed}.", flush=True)
     options = tomllib.loads(TABLES_FILE.read_text(encoding="utf-8"))["tables"]
     tables = [Table(name, **each) for name, each in options.items()]
     with Server(tables, shards=2, seed=seed) as server, contextlib.ExitStack() as stack:
@@ -59,6 +61,7 @@ def _running(
     try:
         yield process
     finally:
-        # The learner has to give the cursor back. An actor would try to flush, against the ratio.
+        # The learner must restore the terminal's cursor. An actor is killed, or it would try to
+        # flush, and the replay ratio would hold it back for ever.
         process.send_signal(signal.SIGTERM if module == "learner" else signal.SIGKILL)
         process.wait()

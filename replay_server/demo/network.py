@@ -1,21 +1,21 @@
 """A dueling Q-network for CartPole, its gradient, and Adam."""
 
 import itertools
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from replay_common.arrays import Array
+
 Parameters = list[Array]  # Each layer's matrix, then its bias.
 
-_WIDTHS = (4, 64, 64, 3)
+_WIDTHS = (4, 64, 64, 3)  # An observation, two hidden layers, then a value and two advantages.
 _OBS_SCALE = np.array([1.0, 1.0, 0.1, 1.0], np.float32)  # The pole's angle stays within 0.21.
 # From a state's value and two advantages to the two actions' values.
 _DUELING = np.array([[1.0, 1.0], [0.5, -0.5], [-0.5, 0.5]], np.float32)
 # What never falling is worth, at a gamma of 0.99. Unseen states then look good and get tried.
 # From 0, many runs settle for balancing the pole while the cart drifts off the track.
 _INITIAL_VALUE = 100
+_BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8  # Adam's usual settings.
 
 
 def initial_parameters(rng: np.random.Generator) -> Parameters:
@@ -63,12 +63,12 @@ class Adam:
     def step(self, parameters: Parameters, gradient: Parameters) -> Parameters:
         """Gives new arrays, so the old ones can serve as a target network without a copy."""
         self._steps += 1
-        rate = self._rate * (1 - 0.999**self._steps) ** 0.5 / (1 - 0.9**self._steps)
+        rate = self._rate * (1 - _BETA2**self._steps) ** 0.5 / (1 - _BETA1**self._steps)
         stepped = []
         for array, slope, mean, square in zip(
             parameters, gradient, self._means, self._squares, strict=True
         ):
-            mean += 0.1 * (slope - mean)
-            square += 0.001 * (slope**2 - square)
-            stepped.append(array - rate * mean / (np.sqrt(square) + 1e-8))
+            mean += (1 - _BETA1) * (slope - mean)
+            square += (1 - _BETA2) * (slope**2 - square)
+            stepped.append(array - rate * mean / (np.sqrt(square) + _EPSILON))
         return stepped

@@ -9,7 +9,7 @@ import numpy as np
 from replay_client.reading import Page
 from replay_common.arrays import Array, Rows
 from replay_common.limits import MIB
-from replay_common.steps import Steps
+from replay_common.steps import Name, Steps, names_of
 
 # A block is about as large as a writer's request, so that it compresses about as well.
 _ENOUGH_BYTES, _ENOUGH_STEPS = 3 * MIB, 16_384
@@ -27,17 +27,17 @@ class Block(NamedTuple):
 
 
 def blocks_of(pages: Iterable[Page]) -> Iterator[Block]:
-    going: dict[tuple[int, int], int] = {}  # the numbers of open episodes
+    open_episodes: dict[Name, int] = {}  # the numbers of open episodes
     unused = itertools.count()
     for group in _grouped(pages):
         steps = Steps.concatenate([page.steps for page in group])
         assert steps.runs is not None
         numbers = []
-        for writer, name, _, _, ending in steps.runs.tolist():
-            number = going.pop((writer, name)) if (writer, name) in going else next(unused)
+        for name, ending in zip(names_of(steps.runs), steps.runs["ending"].tolist(), strict=True):
+            number = open_episodes.pop(name) if name in open_episodes else next(unused)
             numbers.append(number)
             if not ending:
-                going[writer, name] = number
+                open_episodes[name] = number
         ages = np.concatenate([page.end - page.positions() for page in group])
         order, lengths = np.argsort(-ages), steps.runs["length"]
         endings = np.zeros(steps.count, np.uint8)
@@ -55,12 +55,12 @@ def blocks_of(pages: Iterable[Page]) -> Iterator[Block]:
 
 
 def _grouped(pages: Iterable[Page]) -> Iterator[list[Page]]:
-    group, count = [], 0
+    group, count, size = [], 0, 0
     for page in pages:
         group.append(page)
-        count += page.steps.count
-        if count >= _ENOUGH_STEPS or count * page.schema.row_bytes >= _ENOUGH_BYTES:
+        count, size = count + page.steps.count, size + page.nbytes
+        if count >= _ENOUGH_STEPS or size >= _ENOUGH_BYTES:
             yield group
-            group, count = [], 0
+            group, count, size = [], 0, 0
     if group:
         yield group

@@ -64,7 +64,7 @@ class Recorder:
         if may_reset_later and self._autoreset is None and not has_truncations:
             self._warn_once(_RESETS_UNSEEN)
 
-        jumped = np.zeros_like(self._closed)
+        jumped = np.zeros_like(self._closed)  # where `obs` is not the last `next_obs`
         for array, seen in zip(added.obs, self._seen, strict=False):
             jumped |= (as_rows(array) != seen).any(axis=1)
         awaiting = self._awaiting_reset
@@ -72,13 +72,13 @@ class Recorder:
             self._warn_once(_RESET_SEEN)
         if (starting := jumped | self._closed).any():
             self._writer.reset(unflatten(self._nest, iter(added.obs)), starting)
-            self._closed = starting  # they start again if this step is refused
+            self._closed = starting  # if the step is refused, these need their reset again
         next_obs = unflatten(self._nest, iter(added.next_obs))
         self._writer.step(added.action, next_obs, added.reward, added.terminated, added.truncated)
 
         self._seen = [as_rows(array).copy() for array in added.next_obs]
         ended = added.terminated | added.truncated
-        self._closed = ended & (not skips_resets)
+        self._closed = np.zeros_like(ended) if skips_resets else ended
         self._awaiting_reset = self._closed if may_reset_later and self._closed.any() else None
 
     def _warn_once(self, message: str) -> None:

@@ -10,19 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from replay_common import chunks
-from replay_common.arrays import Rows, joined_rows
+from replay_common.arrays import Array, Rows
+from replay_common.chunks import Chunks
+from replay_common.codecs import codec_for
 from replay_common.fields import Field
 from replay_common.schema import Schema
 from replay_common.steps import RUN, Steps
 from replay_common.unpacking import unpack
 from replay_server.integrations._blocks import Block
 
-Column = bytes | tuple[list[bytes], list[int]]  # raw, or chunks and the rows in each
+_Saved = (
+    bytes | tuple[list[bytes], list[int]]
+)  # a column: its bytes, or chunks and the rows in each
 
 
-def save(blocks: Iterable[Block]) -> Iterator[dict[str, Any]]:
-    begun = 0  # episodes so far
+def save(blocks: Iterable[Block], schema: Schema) -> Iterator[dict[str, Any]]:
+    obs_fields, begun = schema.fields[: schema.obs_fields], 0  # episodes so far
     for block in blocks:
         episodes, firsts, lengths = np.unique(block.episodes, return_index=True, return_counts=True)
         order, new = np.argsort(block.episodes, kind="stable"), firsts[episodes >= begun]
@@ -30,10 +33,8 @@ def save(blocks: Iterable[Block]) -> Iterator[dict[str, Any]]:
         yield {
             "episodes": block.episodes,
             "endings": block.endings,
-            "first_obs": [_packed(rows[new], [len(new)]) for rows in block.obs],
-            "columns": [
-                _packed(rows[order], lengths.tolist()) for rows in block.next_obs + block.rest
-            ],
+            "first_obs": _packed(block.obs, obs_fields, new, np.array([len(new)])),
+            "columns": _packed(block.next_obs + block.rest, schema.fields, order, lengths),
         }
 
 
@@ -41,17 +42,20 @@ def load(saved: Iterable[dict[str, Any]], schema: Schema) -> Iterator[Steps]:
     """One insert for each block, stamped in the order in which the transitions were stored."""
     split, stored = schema.obs_fields, 0
     # The open episodes in rising order, with the length and the last observation of each.
-    going, reached = np.zeros(0, np.int64), np.zeros(0, np.int64)
-    last_obs = [joined_rows([], 0, field.row_bytes) for field in schema.fields[:split]]
+    open_episodes, reached = np.zeros(0, np.int64), np.zeros(0, np.int64)
+    last_obs = [field.rows([], 0) for field in schema.fields[:split]]
     for block in saved:
         episodes, lengths = np.unique(block["episodes"], return_counts=True)
         order, ends = np.argsort(block["episodes"], kind="stable"), np.cumsum(lengths)
-        new = np.setdiff1d(episodes, going)
-        going, reached = np.append(going, new), np.append(reached, np.zeros_like(new))
+        new = np.setdiff1d(episodes, open_episodes)
+        open_episodes, reached = (
+            np.append(open_episodes, new),
+            np.append(reached, np.zeros_like(new)),
+        )
         first_obs = _unpacked(block["first_obs"], schema.fields[:split], len(new))
         last_obs = [np.concatenate(both) for both in zip(last_obs, first_obs, strict=True)]
 
-        places, runs = going.searchsorted(episodes), np.zeros(len(episodes), RUN)
+        places, runs = open_episodes.searchsorted(episodes), np.zeros(len(episodes), RUN)
         runs["episode"], runs["start"], runs["length"] = episodes, reached[places], lengths
         runs["ending"] = block["endings"][order[ends - 1]]
         columns, obs = _unpacked(block["columns"], schema.fields, len(order)), []
@@ -62,22 +66,26 @@ def load(saved: Iterable[dict[str, Any]], schema: Schema) -> Iterator[Steps]:
 
         stored += len(order)
         reached[places] += lengths
-        kept = ~np.isin(going, episodes[runs["ending"] != 0])
-        going, reached, last_obs = going[kept], reached[kept], [rows[kept] for rows in last_obs]
+        kept = ~np.isin(open_episodes, episodes[runs["ending"] != 0])
+        open_episodes, reached = open_episodes[kept], reached[kept]
+        last_obs = [rows[kept] for rows in last_obs]
 
 
-def _packed(rows: Rows, run_lengths: list[int]) -> Column:
-    if not len(rows) or rows.shape[1] < chunks.MIN_ROW_BYTES:
-        return rows.tobytes()
-    packed = chunks.pack(rows, run_lengths)
-    return packed.blobs, packed.rows.tolist()
+def _packed(
+    columns: list[Rows], fields: Sequence[Field], chosen: Array, run_lengths: Array
+) -> list[_Saved]:
+    def saved(rows: Rows, field: Field) -> _Saved:
+        chunks = codec_for(field, "auto").pack(rows, run_lengths) if len(rows) else None
+        return rows.tobytes() if chunks is None else (chunks.blobs, chunks.rows.tolist())
+
+    return [saved(rows[chosen], field) for rows, field in zip(columns, fields, strict=True)]
 
 
-def _unpacked(columns: list[Column], fields: Sequence[Field], count: int) -> list[Rows]:
-    def rows(column: Column, row_bytes: int) -> Rows:
+def _unpacked(columns: list[_Saved], fields: Sequence[Field], count: int) -> list[Rows]:
+    def rows(column: _Saved, field: Field) -> Rows:
         if isinstance(column, bytes):
-            return joined_rows([column], count, row_bytes)
-        packed = chunks.Chunks(column[0], np.array(column[1]))
-        return unpack(packed, row_bytes, [np.arange(1, count + 1)])[0]
+            return field.rows([column], count)
+        chunks = Chunks(column[0], np.array(column[1]))
+        return unpack(chunks, field.row_bytes, [np.arange(1, count + 1)])[0]
 
-    return [rows(column, field.row_bytes) for column, field in zip(columns, fields, strict=True)]
+    return [rows(column, field) for column, field in zip(columns, fields, strict=True)]

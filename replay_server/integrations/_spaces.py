@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from replay_client import InvalidInputError
-from replay_client.integrations._extras import needs_extra
 from replay_common.arrays import DTYPE_ADVICE, Array, as_array
+from replay_common.extras import needs_extra
 from replay_common.fields import Field
 from replay_common.nests import Branch, Nest, child_path, leaves, unflatten
 

@@ -5,24 +5,20 @@ import logging
 import multiprocessing.util
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from replay_client import Actor, InvalidInputError, Learner, ReplayError
-from replay_client.reading import read_pages
-from replay_client.session.stream import refusal_error
-from replay_client.writing.lanes import Lanes
-from replay_common.schema import Schema
-from replay_common.steps import Steps
-from replay_common.wire import replay_pb2 as pb
+from replay_client.reading import read_pages, table_spec
+from replay_common.kinds import Traits
 from replay_server import Server, Table
 from replay_server.integrations._blocks import Block, blocks_of
 
 log = logging.getLogger("replay_server")
 
 
-class Storage:
+class BufferStorage:
     """Connected clients. `capacity` is for the server that it starts if there is no address."""
 
     def __init__(self, address: str | Sequence[str] | None, table: str, capacity: int) -> None:
@@ -35,43 +31,19 @@ class Storage:
                 address = stack.enter_context(server).address
             self.learner = stack.enter_context(Learner(address, seed=seed))
             self.actor = stack.enter_context(Actor(address))
-            if (kind := self.learner.info(table).kind) != "uniform":
+            if (spec := table_spec(self.learner, table)).traits != Traits():
                 raise InvalidInputError(
-                    f"table {table!r} is {kind}, but a drop-in buffer needs a uniform one"
+                    f"table {table!r} is {spec.kind}, but a drop-in buffer needs a uniform one"
                 )
             resources = stack.pop_all()
         self.close = resources.close
-        # At exit, the clients and the server see to themselves.
+        # Not at exit, where the clients and the server close themselves.
         weakref.finalize(self, _close_dropped, resources).atexit = False
 
     def blocks(self) -> Iterator[Block]:
         """All that a one-shard table holds, oldest first."""
         self.actor.flush()
         return blocks_of(read_pages(self.learner, self._table, shard=0))
-
-    def fill(self, schema: Schema, inserts: Iterable[Steps]) -> None:
-        """Stores runs in the order of their stamps, and truncates the episodes left open.
-
-        An actor's own calls can't interleave episodes without Python for each step.
-        """
-        refusals: list[pb.Refusal] = []
-        episodes: set[int] = set()
-        deadline = self.actor._session.deadline
-        cluster = self.actor._session.cluster(deadline())
-        lanes = Lanes(cluster, self._table, schema, 0, refusals.append)
-        try:
-            for steps in inserts:
-                assert steps.runs is not None
-                episodes.update(steps.runs["episode"].tolist())
-                lanes.wait_for_confirmation(deadline())  # so that requests don't pile up
-                lanes.send(steps, None, [])
-            lanes.send(None, None, list(episodes))  # which passes over those that have ended
-            lanes.wait_for_confirmation(deadline())
-        finally:
-            for stream in lanes.streams:
-                stream.close()
-        if refusals:
-            raise refusal_error(refusals[0], "the saved transitions were not all stored: ")
 
 
 def _close_dropped(resources: contextlib.ExitStack) -> None:
@@ -84,5 +56,5 @@ def _close_dropped(resources: contextlib.ExitStack) -> None:
     # The collector may be running on one of the very threads that closing waits for.
     closing = threading.Thread(target=close, name="replay close")
     closing.start()
-    # Or a multiprocessing child that returns now would close the clients a second time, at once.
+    # A multiprocessing child that ends now must wait, or it would close the clients a second time.
     multiprocessing.util.Finalize(None, closing.join, exitpriority=20)

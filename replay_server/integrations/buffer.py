@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from replay_client import InvalidInputError, ReplayError, Sequences, Transitions
+from replay_client.reading import write_runs
 from replay_common import limits
 from replay_common.addresses import parse_addresses
 from replay_common.arrays import Array
@@ -15,11 +16,12 @@ from replay_common.schema import Schema
 from replay_common.steps import TERMINATED, TRUNCATED
 from replay_server.integrations import _saving, _spaces
 from replay_server.integrations._recorder import Added, Recorder, timeouts
-from replay_server.integrations._storage import Storage
+from replay_server.integrations._storage import BufferStorage
 
 __all__ = ["ReplayBuffer", "ReplayBufferSamples"]
 
 _FORMAT = 2  # of a pickled buffer. The first had no number, and was a tuple.
+# A pickle holds the other attributes by name, so their names must stay.
 _UNSAVED = {"_obs", "_action", "_endings", "_copies", "_lock", "_storage", "_recorder"}
 _REWARD = Field("reward", "float32", ())
 _DONE, _TRUNCATED, _TIMEOUT = (Field(n, "bool", ()) for n in ("done", "truncated", "infos"))
@@ -31,7 +33,7 @@ class ReplayBufferSamples(NamedTuple):
     """[batch, the numbers in one action]"""
     next_observations: Any
     dones: Any
-    """float32 [batch, 1]: 1 where the episode terminated, and not where it was only cut short."""
+    """float32 [batch, 1]: 1 where the episode terminated, and not where it was only truncated."""
     rewards: Any
     """float32 [batch, 1]"""
     discounts: Any = None
@@ -88,7 +90,7 @@ class ReplayBuffer:
         self._endings = np.zeros((self.buffer_size, self.n_envs), np.uint8)
         self._copies: dict[str, Any] = {}  # of the table's arrays, until the next add
         self._lock = threading.RLock()
-        self._storage: Storage | None = None
+        self._storage: BufferStorage | None = None
         self._recorder: Recorder | None = None
 
     def add(
@@ -113,8 +115,8 @@ class ReplayBuffer:
         else:
             truncated = np.zeros(n_envs, bool)
         if self.handle_timeout_termination:
-            late = _spaces.column(_TIMEOUT, timeouts(infos, n_envs), n_envs)
-            terminated, truncated = terminated & ~late, truncated | late
+            timed_out = _spaces.column(_TIMEOUT, timeouts(infos, n_envs), n_envs)
+            terminated, truncated = terminated & ~timed_out, truncated | timed_out
         added = Added(
             _spaces.columns(self._obs, obs, n_envs),
             _spaces.columns(self._obs, next_obs, n_envs),
@@ -183,7 +185,7 @@ class ReplayBuffer:
             own = self._address is None and not self._is_empty()
             if self._storage is not None:
                 self._flushed()
-            blocks = _saving.save(self._connected().blocks()) if own else ()
+            blocks = _saving.save(self._connected().blocks(), self._schema) if own else ()
             return {
                 "format": _FORMAT,
                 "attributes": {k: v for k, v in vars(self).items() if k not in _UNSAVED},
@@ -203,10 +205,11 @@ class ReplayBuffer:
         self._start_empty()
         self._endings[: self._adds] = state["endings"]
         if state["blocks"]:
-            self._connected().fill(self._schema, _saving.load(state["blocks"], self._schema))
+            inserts = _saving.load(state["blocks"], self._schema)
+            write_runs(self._connected().actor, self._table, self._schema, inserts)
 
     def _load_first_format(self, attributes: dict[str, Any], episodes: list[Any]) -> None:
-        """It held whole episodes, and not the order in which their steps were added."""
+        """That format held whole episodes, and not the order in which their steps were added."""
         vars(self).update(attributes)
         self._start_empty()
         age = sum(len(episode["reward"]) for episode in episodes)
@@ -227,16 +230,16 @@ class ReplayBuffer:
     def _is_empty(self) -> bool:
         return self._address is None and not self._adds and not self._closed
 
-    def _connected(self) -> Storage:
+    def _connected(self) -> BufferStorage:
         """Not before it is needed, so that a model loaded only to act starts no server."""
         with self._lock:
             if self._closed:
                 raise ReplayError("the buffer was closed")
             if self._storage is None:
-                self._storage = Storage(self._address, self._table, self.buffer_size * self.n_envs)
+                self._storage = BufferStorage(self._address, self._table, self._endings.size)
             return self._storage
 
-    def _flushed(self) -> Storage:
+    def _flushed(self) -> BufferStorage:
         storage = self._connected()
         storage.actor.flush()
         return storage
@@ -245,7 +248,7 @@ class ReplayBuffer:
         """NumPy arrays. Each step's reward is `scaled` before any are added up."""
         if self._is_empty():
             raise InvalidInputError("the buffer is empty: add a transition before sampling")
-        # Nobody else can bring the steps that a longer window would wait for.
+        # On the buffer's own server, a window longer than its adds would wait for ever.
         length = self.n_steps if self._address else min(self.n_steps, self._adds)
         # Transitions(n_step) would add the rewards up before they could be scaled.
         view = Sequences(length, pad=True) if self.n_steps > 1 else Transitions()

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from replay_client import InvalidInputError
-from replay_client.integrations._extras import needs_extra
 from replay_common.arrays import Array, Rows
+from replay_common.extras import needs_extra
 from replay_common.fields import Field
 from replay_common.nests import fields_of, unflatten
 from replay_common.steps import TRUNCATED
@@ -123,8 +123,9 @@ class ReplayBuffer(buffer.ReplayBuffer, buffers.ReplayBuffer):
     @_copy
     def dones(self) -> Any:
         dones = (self._endings != 0).astype(np.float32)
-        # With that option, a second `learn` marks the newest row as done, as its own buffer would
-        # overwrite the row's next observations. Ours keeps them, so the write need not arrive.
+        # With optimize_memory_usage, a second `learn` writes to the newest row of `dones`, since
+        # Stable-Baselines3's buffer would overwrite that row's next observations. This buffer
+        # keeps them, so the write is allowed and has no effect.
         return dones if self.optimize_memory_usage else _read_only(dones)
 
     @_copy
@@ -144,14 +145,12 @@ class ReplayBuffer(buffer.ReplayBuffer, buffers.ReplayBuffer):
                 "buffer's adds, so there are no arrays of observations, actions or rewards: "
                 "use sample"
             )
-        rings = [np.zeros((self._endings.size, field.row_bytes), np.uint8) for field in fields]
-        for block in () if self._is_empty() else self._connected().blocks():
-            for ring, rows in zip(rings, pick(block), strict=True):
-                ring[self._places(block.ages)] = rows
-        return [
-            _read_only(np.ndarray(self._endings.shape + field.shape, field.dtype, ring))
-            for field, ring in zip(fields, rings, strict=True)
-        ]
+        rings = [np.zeros((self._endings.size, *field.shape), field.dtype) for field in fields]
+        if not self._is_empty():
+            for block in self._connected().blocks():
+                for ring, field, rows in zip(rings, fields, pick(block), strict=True):
+                    ring[self._places(block.ages)] = field.decode(rows, (len(rows),))
+        return [_read_only(ring.reshape(self._endings.shape + ring.shape[1:])) for ring in rings]
 
     def _get_samples(self, batch_inds: Any, env: VecNormalize | None = None) -> NoReturn:
         raise InvalidInputError("the server chooses what is drawn, not an index: use sample")

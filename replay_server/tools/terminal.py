@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Iterable, Sequence
 
+import typer
+
 _WIDER_THAN_ANY_GRID = 100_000
 
 
@@ -11,6 +13,10 @@ def printable(text: str) -> str:
     spelt = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
     encoding = sys.stdout.encoding or "utf-8"
     return spelt.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(line: str) -> None:
+    typer.echo(printable(line))
 
 
 def print_grid(

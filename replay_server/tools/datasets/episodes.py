@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from replay_common.arrays import Array
-from replay_server.tools.datasets.spool import Column, Spool
+from replay_server.tools.datasets.spool import FieldFile, Spool
 
 
 @dataclass(frozen=True)
@@ -17,15 +17,19 @@ class Episode:
     step_rows: list[int]  # where each run starts in the spool
     obs_rows: list[int]
 
-    def read(self, column: Column) -> Array:
+    @property
+    def steps(self) -> int:
+        return sum(self.lengths)
+
+    def read(self, column: FieldFile) -> Array:
         return column.read(self.step_rows, self.lengths)
 
-    def read_obs(self, column: Column) -> Array:
+    def read_obs(self, column: FieldFile) -> Array:
         """Each run ends with the observation that the next begins with."""
         return column.read(self.obs_rows, [*self.lengths[:-1], self.lengths[-1] + 1])
 
 
-class Episodes:
+class SpooledEpisodes:
     """Each shard's oldest, then each shard's second oldest, and so on."""
 
     def __init__(self, spool: Spool) -> None:
@@ -33,7 +37,8 @@ class Episodes:
         shards = np.concatenate([np.full(len(runs), shard) for shard, runs in spool.runs])
         step_rows = np.cumsum(runs["length"]) - runs["length"]
 
-        numbers = np.lexsort((runs["episode"], runs["sender"], shards))  # stable
+        # The sort is stable, so each episode's runs come together in their order.
+        numbers = np.lexsort((runs["episode"], runs["sender"], shards))
         runs, shards = runs[numbers], shards[numbers]
         earlier, later = runs[:-1], runs[1:]
         goes_on = (
@@ -45,7 +50,8 @@ class Episodes:
         firsts = np.flatnonzero(np.append(True, ~goes_on))
         stops = np.append(firsts[1:], len(runs))
 
-        homes = shards[firsts]  # sorted
+        # An episode's rank is its place by age among the episodes of its shard.
+        homes = shards[firsts]
         by_age = np.lexsort((numbers[firsts], homes))
         ranks = np.arange(len(firsts)) - np.searchsorted(homes, homes)
         order = by_age[np.argsort(ranks, kind="stable")]

@@ -5,20 +5,19 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from rich.progress import Progress
 
-from replay_client import InvalidInputError, ReplayError, TableInfo, UnavailableError
-from replay_client.client import Client
-from replay_client.reading import table_schema
+from replay_client import InvalidInputError, Learner, ReplayError, TableInfo, UnavailableError
+from replay_client.reading import table_schema, table_spec
+from replay_common.kinds import Traits
 from replay_server.tools.datasets import npz
-from replay_server.tools.datasets.episodes import Episodes
+from replay_server.tools.datasets.episodes import SpooledEpisodes
 from replay_server.tools.datasets.spool import Spool
-from replay_server.tools.datasets.wording import amount, counted
+from replay_server.tools.wording import amount, counted
 
 
-def export_table(client: Client[Any], table: str, path: Path, progress: Progress) -> list[str]:
+def export_table(client: Learner, table: str, path: Path, progress: Progress) -> list[str]:
     """Returns lines that say what was done."""
     try:
         return _export(client, client.info(table), path, progress)
@@ -30,12 +29,12 @@ def export_table(client: Client[Any], table: str, path: Path, progress: Progress
         raise ReplayError("interrupted\nNothing was exported.") from None
 
 
-def _export(client: Client[Any], info: TableInfo, path: Path, progress: Progress) -> list[str]:
+def _export(client: Learner, info: TableInfo, path: Path, progress: Progress) -> list[str]:
     if os.path.lexists(path):
         raise InvalidInputError(f"{path} exists already: remove it, or choose another path")
-    schema = table_schema(client, info.name)
+    schema, traits = table_schema(client, info.name), table_spec(client, info.name).traits
     if schema is None:
-        raise _nothing_in(info)
+        raise _nothing_in(info.name, traits)
     if schema.episodic == (path.suffix.lower() == ".npz"):
         needs = "plain items, so the path must end in .npz"
         if schema.episodic:
@@ -47,24 +46,24 @@ def _export(client: Client[Any], info: TableInfo, path: Path, progress: Progress
         name = minari_writer.dataset_id(path)
 
     with _draft_of(path) as draft:
-        spool = Spool(schema, info.kind == "prioritized", draft.parent)
+        spool = Spool(schema, traits.prioritized, draft.parent)
         task = progress.add_task("Reading", total=info.size)
         for count in spool.fill(client, info.name, len(info.shards)):
             progress.advance(task, count)
         if not spool.steps:
-            raise _nothing_in(info)
+            raise _nothing_in(info.name, traits)
         progress.update(task, total=spool.steps)
-        episodes = Episodes(spool) if schema.episodic else None
+        episodes = SpooledEpisodes(spool) if schema.episodic else None
         if episodes is None:
             npz.write(spool, draft, progress)
         else:
             minari_writer.write(spool, episodes, draft, name, progress)
-    return list(_report(info, path, spool, episodes))
+    return list(_report(info.name, traits, path, spool, episodes))
 
 
-def _nothing_in(info: TableInfo) -> InvalidInputError:
-    what = "finished episodes" if info.kind == "episodic" else "steps"
-    return InvalidInputError(f"table {info.name!r} has no {what} to export")
+def _nothing_in(table: str, traits: Traits) -> InvalidInputError:
+    what = "finished episodes" if traits.whole_episodes else "steps"
+    return InvalidInputError(f"table {table!r} has no {what} to export")
 
 
 @contextlib.contextmanager
@@ -93,9 +92,11 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _report(info: TableInfo, path: Path, spool: Spool, episodes: Episodes | None) -> Iterator[str]:
+def _report(
+    table: str, traits: Traits, path: Path, spool: Spool, episodes: SpooledEpisodes | None
+) -> Iterator[str]:
     total = amount(spool.steps, None if episodes is None else len(episodes))
-    yield f"Exported {total} from table {info.name!r} to {path}."
+    yield f"Exported {total} from table {table!r} to {path}."
     if spool.missed:
         yield f"Left out: {counted(spool.missed, 'step')} that the table evicted during the export."
     if episodes and episodes.without_end:
@@ -103,5 +104,5 @@ def _report(info: TableInfo, path: Path, spool: Spool, episodes: Episodes | None
     if episodes and episodes.without_start:
         partial = counted(episodes.without_start, "episode")
         yield f"Kept from the oldest step held: {partial} whose start is gone."
-    if info.kind == "episodic":
+    if traits.whole_episodes:
         yield "Left out: any open episodes, which an episodic table holds only once they end."

@@ -8,10 +8,10 @@ from pathlib import Path
 from rich.progress import Progress
 
 from replay_client import Actor, InvalidInputError, ReplayError, TableInfo
-from replay_client.reading import table_schema
+from replay_client.reading import table_schema, table_spec
 from replay_server.tools.datasets import npz
-from replay_server.tools.datasets.source import Source
-from replay_server.tools.datasets.wording import amount, counted, first
+from replay_server.tools.datasets.dataset import Dataset
+from replay_server.tools.wording import amount, counted, first
 
 _LAST_FLUSH = 10.0  # seconds; under samples_per_insert it might otherwise never end
 _LATE_REFUSAL = "written earlier were not stored"  # how an actor passes on what a shard refused
@@ -22,33 +22,33 @@ def import_table(
 ) -> list[str]:
     """Returns lines that say what was done. `evict` allows more steps than the table can hold."""
     before = actor.info(table)
-    sender = _Sender(actor, before, episodic=path.is_dir())
+    job = _Import(actor, before, episodic=path.is_dir())
     try:
-        with _open(actor, before, path, progress) as source:
-            if source.steps > before.capacity and not evict:
+        with _open(actor, table, path, progress) as dataset:
+            if dataset.steps > before.capacity and not evict:
                 raise InvalidInputError(
-                    f"it has {source.steps:,} steps, and the table a capacity of "
+                    f"it has {dataset.steps:,} steps, and the table a capacity of "
                     f"{before.capacity:,}: raise that, or keep only the last with --evict"
                 )
             _announce_ratio(actor, table, progress)
-            sender.send(source, progress)
+            job.send(dataset, progress)
     except (ReplayError, KeyboardInterrupt) as error:
         kind = type(error) if isinstance(error, ReplayError) else ReplayError
         cause = "\n".join([str(error) or "interrupted", *getattr(error, "__notes__", ())])
         raise kind(
-            f"can't import {path} into table {table!r}: {cause}\n{sender.account(error)}"
+            f"can't import {path} into table {table!r}: {cause}\n{job.account(error)}"
         ) from None
 
-    lines = [f"Imported {sender.sent} from {path} into table {table!r}."]
-    if source.left_out:
-        lines.append(f"Left out: {', '.join(sorted(source.left_out))}.")
+    lines = [f"Imported {job.sent} from {path} into table {table!r}."]
+    if dataset.left_out:
+        lines.append(f"Left out: {', '.join(sorted(dataset.left_out))}.")
     if (evicted := actor.info(table).evicted - before.evicted) > 0:
         lines.append(f"The table evicted {counted(evicted, 'step')} meanwhile, oldest first.")
     return lines
 
 
 def _announce_ratio(actor: Actor, table: str, progress: Progress) -> None:
-    if ratio := actor._spec(table).samples_per_insert:
+    if ratio := table_spec(actor, table).samples_per_insert:
         progress.console.out(
             f"Table {table!r} has samples_per_insert={ratio:g}, so the import will wait for "
             f"learners to draw. With none running, import into a table without that setting.",
@@ -57,14 +57,14 @@ def _announce_ratio(actor: Actor, table: str, progress: Progress) -> None:
 
 
 @contextlib.contextmanager
-def _open(actor: Actor, info: TableInfo, path: Path, progress: Progress) -> Iterator[Source]:
+def _open(actor: Actor, table: str, path: Path, progress: Progress) -> Iterator[Dataset]:
     if not path.is_dir() and not path.is_file():
         raise InvalidInputError("there is no such file or folder")
     if path.is_file() and path.suffix.lower() != ".npz" and not zipfile.is_zipfile(path):
         raise InvalidInputError(
             "an import needs a .npz file, or a Minari dataset's folder: the one that holds data/"
         )
-    schema = table_schema(actor, info.name)
+    schema = table_schema(actor, table)
     if path.is_dir():
         if schema and not schema.episodic:
             raise InvalidInputError("the table holds plain items, which come from a .npz file")
@@ -72,13 +72,15 @@ def _open(actor: Actor, info: TableInfo, path: Path, progress: Progress) -> Iter
 
         yield minari_reader.read(path)
     else:
-        if info.kind == "episodic" or (schema and schema.episodic):
+        if table_spec(actor, table).traits.whole_episodes or (schema and schema.episodic):
             raise InvalidInputError("the table holds episodes, which come from a Minari dataset")
-        with npz.read(path, schema, progress) as source:
-            yield source
+        with npz.read(path, schema, progress) as dataset:
+            yield dataset
 
 
-class _Sender:
+class _Import:
+    """Inserts a dataset, and counts what went in, so that an error can say how far it got."""
+
     def __init__(self, actor: Actor, before: TableInfo, episodic: bool) -> None:
         self._actor, self._table, self._episodic = actor, before.name, episodic
         self._before = before
@@ -87,13 +89,13 @@ class _Sender:
 
     @property
     def sent(self) -> str:
-        pieces = self._pieces + bool(self._in_doubt)
+        pieces = self._pieces + 1 if self._in_doubt else self._pieces
         return amount(self._steps + self._in_doubt, pieces if self._episodic else None)
 
-    def send(self, source: Source, progress: Progress) -> None:
+    def send(self, dataset: Dataset, progress: Progress) -> None:
         insert = self._actor.insert_episode if self._episodic else self._actor.insert_batch
-        task = progress.add_task("Importing", total=source.steps)
-        for piece in source.pieces:
+        task = progress.add_task("Importing", total=dataset.steps)
+        for piece in dataset.pieces:
             self._in_doubt = piece.steps
             try:
                 insert(self._table, piece.data, piece.priorities)
@@ -102,15 +104,13 @@ class _Sender:
                 if _LATE_REFUSAL in str(error):
                     raise
                 raise InvalidInputError(f"{piece.name}: {error}") from None
-            self._steps, self._pieces, self._in_doubt = (
-                self._steps + piece.steps,
-                self._pieces + 1,
-                0,
-            )
-            if self._steps < source.steps:  # 100% is for when the table has it all
+            self._steps += piece.steps
+            self._pieces += 1
+            self._in_doubt = 0
+            if self._steps < dataset.steps:  # 100% is for when the table has it all
                 progress.advance(task, piece.steps)
         self._actor.flush()
-        progress.update(task, completed=source.steps)
+        progress.update(task, completed=dataset.steps)
 
     def account(self, error: BaseException) -> str:
         """How much was imported before this error."""

@@ -1,4 +1,4 @@
-"""How a schema's fields are named and typed in a file, and the note that leads back to it."""
+"""How a schema's fields are named and typed in a file, and the manifest that holds the schema."""
 
 import json
 import re
@@ -39,7 +39,7 @@ def is_keyed(branch: Branch) -> bool:
 
 
 def safe_names(keys: Iterable[Key], reserved: Iterable[str] = ()) -> list[str]:
-    """A distinct name for each key. Only the manifest leads back: 1 and "1" may both be keys."""
+    """A distinct name for each key. Both 1 and "1" may be keys, so only the manifest has them."""
     taken, names = {"", ".", "..", *reserved}, []
     for key in keys:
         name = _UNSAFE.sub(lambda match: f"%{ord(match[0]):02X}", str(key))

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from replay_client.integrations._extras import needs_extra
 from replay_common.arrays import Array
+from replay_common.extras import needs_extra
 from replay_server.tools.datasets.minari_layout import Stored
 
 with needs_extra("minari"):

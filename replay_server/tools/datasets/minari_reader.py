@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from replay_client.integrations._extras import needs_extra
 from replay_common import limits
 from replay_common.arrays import Array, as_array
 from replay_common.errors import InvalidInputError
+from replay_common.extras import needs_extra
 from replay_common.fields import Field
 from replay_common.nests import child_path, unflatten
 from replay_common.schema import Schema
 from replay_server.tools.datasets import layout, minari_hdf5
+from replay_server.tools.datasets.dataset import Dataset, Piece, parsing
 from replay_server.tools.datasets.minari_layout import (
     MANIFEST,
     PRIORITIES,
@@ -23,8 +24,7 @@ from replay_server.tools.datasets.minari_layout import (
     places,
     unpadded,
 )
-from replay_server.tools.datasets.source import Piece, Source, reading
-from replay_server.tools.datasets.wording import amount, counted
+from replay_server.tools.wording import amount, counted
 
 with needs_extra("minari"):
     from gymnasium import spaces
@@ -35,13 +35,13 @@ _Spaces = dict[str, spaces.Space[Any]]  # of "observations" and "actions"
 _JPEG_START = b"\xff\xd8\xff"
 
 
-def read(path: Path) -> Source:
+def read(path: Path) -> Dataset:
     folder = next(
         (each for each in (path / "data", path) if (each / "metadata.json").exists()), None
     )
     if folder is None:
         raise InvalidInputError("it is no Minari dataset, as it has no data/metadata.json")
-    with reading("metadata.json"):
+    with parsing("metadata.json"):
         metadata = MinariStorage.read_raw_metadata(folder)
         if not {"observation_space", "action_space"} <= metadata.keys():
             raise InvalidInputError(
@@ -52,7 +52,7 @@ def read(path: Path) -> Source:
         steps = limits.whole_number("total_steps", metadata["total_steps"], 0)
         schema = layout.read_manifest(metadata[MANIFEST]) if MANIFEST in metadata else None
         fields = {} if schema is None else _fields(schema)
-    with reading("the dataset"):
+    with parsing("the dataset"):
         storage = MinariStorage.read(folder)
         roots = {"observations": storage.observation_space, "actions": storage.action_space}
         stored = _episodes(folder, episodes, storage.FORMAT, roots)
@@ -63,7 +63,7 @@ def read(path: Path) -> Source:
     def pieces() -> Iterator[Piece]:
         found = 0
         for number in range(episodes):
-            with reading(name := f"episode {number}"):
+            with parsing(name := f"episode {number}"):
                 arrays = next(stored)
                 piece = _piece(name, arrays, roots, schema, fields)
             left_out.update(place for place in arrays if place.startswith("infos/"))
@@ -75,7 +75,7 @@ def read(path: Path) -> Source:
                 f"but it holds {amount(found, episodes)}"
             )
 
-    return Source(steps, pieces(), left_out)
+    return Dataset(steps, pieces(), left_out)
 
 
 def _episodes(folder: Path, count: int, kind: str, roots: _Spaces) -> Iterator[Stored]:
@@ -149,6 +149,6 @@ def _nested(stored: Stored, place: str, space: spaces.Space[Any]) -> Any:
 def _decoded(jpeg: bytes, place: str, shape: tuple[int, ...]) -> Array:
     image = Image.open(io.BytesIO(jpeg), formats=["JPEG"])
     found = (image.height, image.width, len(image.getbands()))
-    if found != (*shape, 1, 1)[:3]:
+    if found != (*shape, 1, 1)[:3]:  # a grey picture's space has no axis of channels
         raise InvalidInputError(f"{place}: its space has shape {shape}, and a JPEG in it {found}")
     return np.asarray(image).reshape(shape)

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from rich.progress import Progress
 
-from replay_client.integrations._extras import needs_extra
 from replay_common.arrays import Array
 from replay_common.chunks import MIN_ROW_BYTES
 from replay_common.errors import InvalidInputError
+from replay_common.extras import needs_extra
 from replay_common.fields import Field
 from replay_common.limits import MIB
 from replay_common.nests import Branch, Nest
 from replay_common.steps import TERMINATED, TRUNCATED
 from replay_server.tools.datasets import layout
-from replay_server.tools.datasets.episodes import Episode, Episodes
+from replay_server.tools.datasets.episodes import Episode, SpooledEpisodes
 from replay_server.tools.datasets.minari_layout import (
     MANIFEST,
     NESTED_REWARDS,
@@ -46,7 +46,7 @@ def _root() -> Path:
 
 
 def dataset_id(path: Path) -> str:
-    """Under Minari's root that is the path from there, and elsewhere it is made from the name."""
+    """The path from Minari's root or, for a folder elsewhere, an id made from its name."""
     root = _root()
     if not path.resolve().is_relative_to(root):
         name = re.sub(r"[^-\w]", "_", path.name)
@@ -59,7 +59,9 @@ def dataset_id(path: Path) -> str:
     return name
 
 
-def write(spool: Spool, episodes: Episodes, path: Path, name: str, progress: Progress) -> None:
+def write(
+    spool: Spool, episodes: SpooledEpisodes, path: Path, name: str, progress: Progress
+) -> None:
     folder = path.absolute() / "data"  # Minari can't measure a folder by a relative path
     folder.mkdir(parents=True)
     obs, action = (_space(spool.schema.parts[part]) for part in ("obs", "action"))
@@ -69,9 +71,9 @@ def write(spool: Spool, episodes: Episodes, path: Path, name: str, progress: Pro
     with _new_hdf5(folder / "main_data.hdf5") as file:
         for number, episode in enumerate(episodes):
             group = file.create_group(f"episode_{number}")
-            group.attrs.update(id=number, total_steps=sum(episode.lengths))
+            group.attrs.update(id=number, total_steps=episode.steps)
             _write_episode(group, nests, spool, episode)
-            progress.advance(task, sum(episode.lengths))
+            progress.advance(task, episode.steps)
     storage.update_metadata(
         {
             "dataset_id": name,
@@ -89,9 +91,9 @@ def write(spool: Spool, episodes: Episodes, path: Path, name: str, progress: Pro
 
 @contextlib.contextmanager
 def _new_hdf5(path: Path) -> Iterator[Any]:
-    """Not by Minari's own writer, which adds no checksums."""
+    """Minari's own writer is not used, since it adds no checksums."""
     try:
-        # From this version on, the file's structure has checksums too. With a chunk cache, a full
+        # From HDF5 1.10 on, the file's structure has checksums too. With a chunk cache, a full
         # disk would be met in a destructor, which loses the error and later crashes.
         with h5py.File(path, "w", libver=("v110", "v110"), rdcc_nbytes=0) as file:
             yield file
@@ -114,7 +116,7 @@ def _space(nest: Nest) -> spaces.Space[Any]:
 
 
 def _write_episode(group: Any, nests: dict[str, Nest], spool: Spool, episode: Episode) -> None:
-    length, columns = sum(episode.lengths), iter(spool.columns)
+    length, columns = episode.steps, iter(spool.columns)
     total_reward = np.zeros(length, np.float32)
     group.create_group("infos")
     for name, nest in nests.items():

@@ -18,11 +18,12 @@ from replay_common.fields import Field
 from replay_common.nests import Nest, fields_of, infer, unflatten
 from replay_common.schema import Schema
 from replay_server.tools.datasets import layout
-from replay_server.tools.datasets.source import Piece, Source, reading
+from replay_server.tools.datasets.dataset import Dataset, Piece, parsing
 from replay_server.tools.datasets.spool import Spool
 
-_MANIFEST, _PRIORITIES = "__replay_server__", "__priorities__"
+_RESERVED = _MANIFEST, _PRIORITIES = "__replay_server__", "__priorities__"
 _BLOCK_BYTES = 8 * limits.MIB
+_PRIORITY_BYTES = 8  # so even an item of no bytes takes room
 _MAX_MANIFEST_BYTES = 64 * limits.MIB
 
 
@@ -33,14 +34,14 @@ def _names(nest: Nest, prefix: str = "") -> Iterator[str]:
         return
     names = [f"{'' if prefix else 'arr_'}{number}" for number in range(len(nest.children))]
     if layout.is_keyed(nest):
-        names = layout.safe_names(nest.keys, reserved=(_MANIFEST, _PRIORITIES))
+        names = layout.safe_names(nest.keys, reserved=_RESERVED)
     for name, child in zip(names, nest.children, strict=True):
         yield from _names(child, f"{prefix}{name}/")
 
 
 def _blocks(count: int, row_bytes: int) -> Iterator[tuple[int, int]]:
     """The first row and the length of each."""
-    most = max(_BLOCK_BYTES // max(row_bytes, 8), 1)
+    most = max(_BLOCK_BYTES // max(row_bytes, _PRIORITY_BYTES), 1)
     return ((start, min(most, count - start)) for start in range(0, count, most))
 
 
@@ -95,15 +96,15 @@ class _Member:
 
 
 @contextlib.contextmanager
-def read(path: Path, table_schema: Schema | None, progress: Progress) -> Iterator[Source]:
-    with reading("the .npz file"):
+def read(path: Path, table_schema: Schema | None, progress: Progress) -> Iterator[Dataset]:
+    with parsing("the .npz file"):
         archive = zipfile.ZipFile(path)
     with archive:
         entries = _entries(archive)
         schema = _read_manifest(archive, entries.pop(_MANIFEST)) if _MANIFEST in entries else None
         members = {}
         for name, entry in entries.items():
-            with reading(f"array {name!r}"):
+            with parsing(f"array {name!r}"):
                 members[name] = _Member(archive, entry)
         count = _count(members)
         priorities = members.pop(_PRIORITIES, None)
@@ -113,17 +114,18 @@ def read(path: Path, table_schema: Schema | None, progress: Progress) -> Iterato
             _verify(archive, progress)
             for start, length in _blocks(count, sum(each.row_bytes for each in members.values())):
                 name = f"items {start:,} to {start + length - 1:,}"
-                with reading(name):
+                with parsing(name):
                     arrays = [members[each].read(start, length) for each in names]
                     data = unflatten(nest, map(layout.from_stored, fields_of(nest), arrays))
                     given = priorities.read(start, length) if priorities else None
                 yield Piece(name, length, data, given)
 
-        yield Source(count, pieces(), set())
+        yield Dataset(count, pieces(), set())
 
 
 def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
-    limits.within("arrays in one file", len(archive.infolist()), limits.MAX_FIELDS + 2)
+    most = limits.MAX_FIELDS + len(_RESERVED)
+    limits.within("arrays in one file", len(archive.infolist()), most)
     names = [name.removesuffix(".npy") for name in archive.namelist()]
     for name, times in collections.Counter(names).items():
         if times > 1:
@@ -132,7 +134,7 @@ def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
 
 
 def _read_manifest(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Schema:
-    with reading(f"array {_MANIFEST!r}"), archive.open(entry) as file:
+    with parsing(f"array {_MANIFEST!r}"), archive.open(entry) as file:
         limits.within("bytes", entry.file_size, _MAX_MANIFEST_BYTES)
         schema = layout.read_manifest(npy.read_array(file).item())
         if schema.episodic:
@@ -151,16 +153,16 @@ def _count(members: dict[str, _Member]) -> int:
 
 
 def _match(
-    members: dict[str, _Member], own: Schema | None, tables: Schema | None
+    members: dict[str, _Member], manifest: Schema | None, table_schema: Schema | None
 ) -> tuple[Nest, list[str]]:
     """How the items are nested, and each field's array."""
-    if known := own or tables:
+    if known := manifest or table_schema:
         nest = known.parts["item"]
         names = list(_names(nest))
         if members.keys() == set(names):
             return nest, names
-        if own or members.keys() != set(getattr(nest, "keys", ())):
-            whose = f"its {_MANIFEST!r}" if own else "the table"
+        if manifest or members.keys() != set(getattr(nest, "keys", ())):
+            whose = f"its {_MANIFEST!r}" if manifest else "the table"
             raise InvalidInputError(f"{whose} calls for the arrays {names}; got {list(members)}")
     empty = {name: np.empty((0, *each.shape[1:]), each.dtype) for name, each in members.items()}
     item: object = empty
@@ -173,7 +175,7 @@ def _verify(archive: zipfile.ZipFile, progress: Progress) -> None:
     """An array's checksum comes at its end, which is too late for rows that were sent already."""
     task = progress.add_task("Checking", total=sum(each.file_size for each in archive.infolist()))
     for entry in archive.infolist():
-        with reading(f"array {entry.filename.removesuffix('.npy')!r}"), archive.open(entry) as file:
+        with parsing(f"array {entry.filename.removesuffix('.npy')!r}"), archive.open(entry) as file:
             while data := file.read(_BLOCK_BYTES):
                 progress.advance(task, len(data))
     progress.remove_task(task)

@@ -7,11 +7,10 @@ at a time. Sorting that out from disk keeps memory small, and gives eviction the
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from replay_client.client import Client
+from replay_client import Learner
 from replay_client.reading import Page, read_pages
 from replay_common.arrays import Array, Rows, as_rows
 from replay_common.fields import Field
@@ -22,7 +21,7 @@ from replay_server.tools.datasets.layout import to_stored
 PRIORITIES = Field("priorities", "float64", ())
 
 
-class Column:
+class FieldFile:
     """One field's rows. Its file is open only briefly, as a schema can have 1,024 fields."""
 
     def __init__(self, field: Field, path: Path) -> None:
@@ -47,20 +46,20 @@ class Spool:
     def __init__(self, schema: Schema, prioritized: bool, directory: Path) -> None:
         self.schema = schema
         self.columns = [
-            Column(field, directory / f"field-{number}")
+            FieldFile(field, directory / f"field-{number}")
             for number, field in enumerate(schema.fields)
         ]
-        self.priorities = Column(PRIORITIES, directory / "priorities") if prioritized else None
+        self.priorities = FieldFile(PRIORITIES, directory / "priorities") if prioritized else None
         self.steps = 0
         self.runs: list[tuple[int, Array]] = []  # each page's shard and runs, in the files' order
-        self._held: dict[int, int] = {}  # by shard, at its first page
+        self._held: dict[int, int] = {}  # how many steps each shard had at its first page
 
     @property
     def missed(self) -> int:
         """Steps that were evicted before their turn to be read."""
         return sum(self._held.values()) - self.steps
 
-    def fill(self, client: Client[Any], table: str, shards: int) -> Iterator[int]:
+    def fill(self, client: Learner, table: str, shards: int) -> Iterator[int]:
         """Reads a page from each shard in turn. Yields the number of steps in each round."""
         readers = [read_pages(client, table, shard) for shard in range(shards)]
         for each in itertools.zip_longest(*readers):
@@ -74,10 +73,11 @@ class Spool:
     def _append(self, parts: list[Steps]) -> int:
         steps = Steps.concatenate(parts)
         order: Array | slice = slice(None)
-        if steps.runs is None and len(parts) > 1:  # undoes the dealing, so older items come first
+        if steps.runs is None and len(parts) > 1:
+            # Actors deal items to the shards in turn, so take them in turn to keep their order.
             ranks = np.concatenate([np.arange(part.count) for part in parts])
             order = np.argsort(ranks, kind="stable")
-        for column, rows in zip(self.columns, steps.obs + steps.rest, strict=True):
+        for column, rows in zip(self.columns, steps.columns, strict=True):
             column.append(rows[order])
         if self.priorities is not None:
             self.priorities.append(as_rows(steps.priorities_or_nan()[order]))

@@ -16,6 +16,7 @@ _MAX_FRAME_BYTES = 256 * MIB
 # Many environments write side by side, so one episode's steps can lie far apart.
 _SEARCH_BYTES = 256 * MIB
 _COLLECT_BYTES = 1024 * MIB
+_LEAST_PAGE_COST = 2 * MIB  # however small its steps, a page takes about as long as a full one
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,13 @@ def recent_clip(client: Learner, table: str, shard: ShardInfo, field: int) -> Cl
     """Of the last episode to finish on this shard or, if none did lately, of one that goes on."""
     pages = pages_backwards(client, table, shard, shard.inserted)
     last, stop = _last_run(_within(pages, _SEARCH_BYTES), table)
+    # Observations `start` to `end` of the episode are collected, going back from its newest.
     start = end = int(last["start"] + last["length"]) + 1
     pieces: list[Array] = []
     for page in _within(pages_backwards(client, table, shard, stop), _COLLECT_BYTES):
         runs, column = page.steps.runs, page.columns()[field]
         assert runs is not None
-        first_rows = np.cumsum(runs["length"] + 1) - runs["length"] - 1
+        first_rows = page.steps.first_rows(field)
         same = (runs["sender"] == last["sender"]) & (runs["episode"] == last["episode"])
         for run, row in zip(runs[same][::-1], first_rows[same][::-1], strict=True):
             if run["start"] < start <= run["start"] + run["length"] + 1:
@@ -52,13 +54,13 @@ def recent_clip(client: Learner, table: str, shard: ShardInfo, field: int) -> Cl
 
 
 def _last_run(pages: Iterable[Page], table: str) -> tuple[np.void, int]:
-    """The run, and the number of the step after its page."""
+    """The newest run that ends an episode, or else the newest, and where its page stops."""
     unfinished = None
     for page in pages:
         runs, stop = page.steps.runs, page.start + page.steps.count
         assert runs is not None
-        last_steps, stamps = np.cumsum(runs["length"]) - 1, page.steps.stamps
-        runs = runs[np.argsort(last_steps if stamps is None else stamps[last_steps])]
+        last_steps = np.cumsum(runs["length"]) - 1
+        runs = runs[np.argsort(page.positions()[last_steps])]
         if len(finished := runs[runs["ending"] != 0]):
             return finished[-1], stop
         unfinished = unfinished or (runs[-1], stop)
@@ -70,8 +72,7 @@ def _last_run(pages: Iterable[Page], table: str) -> tuple[np.void, int]:
 def _within(pages: Iterable[Page], budget: int) -> Iterator[Page]:
     for page in pages:
         yield page
-        # However small its steps, a page costs about as much as a full one.
-        if (budget := budget - max(page.steps.count * page.schema.row_bytes, 2 * MIB)) <= 0:
+        if (budget := budget - max(page.nbytes, _LEAST_PAGE_COST)) <= 0:
             return
 
 

@@ -45,6 +45,7 @@ class Summary:
             return
         self.least = min(self.least, values.min().item())
         self.most = max(self.most, values.max().item())
+        # Chan's formula joins the mean and variance of these values to those so far.
         weight = len(values) / (self.count + len(values))
         shift = float(values.mean()) - self.mean
         self._squares += float(values.var()) * len(values) + self.count * weight * shift * shift
@@ -56,7 +57,7 @@ def values_of(page: Page) -> list[Array]:
     """Each field's values, less those observations that the next run brings again."""
     columns, runs = page.columns(), page.steps.runs
     if runs is not None:
-        repeated = (np.cumsum(runs["length"] + 1) - 1)[runs["ending"] == 0]
         for number in range(page.schema.obs_fields):
+            repeated = (page.steps.first_rows(number) + runs["length"])[runs["ending"] == 0]
             columns[number] = np.delete(columns[number], repeated, axis=0)
     return columns

@@ -25,14 +25,14 @@ def image_field(schema: Schema, path: str | None) -> int:
 
 
 def as_frames(observations: Array) -> Array:
-    """uint8 [time, height, width], or with a last axis of 3 for colour."""
+    """Pictures of uint8. Other dtypes are scaled to its range."""
     pictures = _arranged(observations)
     if pictures.dtype == np.uint8:
         return pictures
     # One at a time, since all of them as floats could take gigabytes.
     black = min(0, *(_levels(each).min() for each in pictures))
     white = max(1, *(_levels(each).max() for each in pictures))
-    scale = 127.5 / (white / 2 - black / 2)  # halved, or the range itself could overflow
+    scale = (255 / 2) / (white / 2 - black / 2)  # halved, or white - black could overflow
     return np.stack([np.uint8(np.rint(_levels(each) * scale - black * scale)) for each in pictures])
 
 
@@ -50,6 +50,7 @@ def _area(shape: tuple[int, ...]) -> int:
 
 
 def _arranged(observations: Array) -> Array:
+    """[time, height, width], or with a last axis of 3 for colour."""
     shape = [length for length in observations.shape[1:] if length > 1]
     pictures = observations.reshape(len(observations), *shape)
     if pictures.ndim == 5:  # a stack of pictures that have channels

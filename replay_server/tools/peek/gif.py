@@ -4,8 +4,8 @@ import io
 from pathlib import Path
 
 from replay_client import ReplayError
-from replay_client.integrations._extras import needs_extra
 from replay_common.arrays import Array
+from replay_common.extras import needs_extra
 
 with needs_extra("gif"):
     from PIL import Image

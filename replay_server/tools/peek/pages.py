@@ -25,7 +25,7 @@ def every_page(client: Learner, table: TableInfo) -> Iterator[Page]:
 def spread_pages(client: Learner, table: TableInfo) -> Iterator[Page]:
     """Evenly spaced from each shard's oldest steps to its newest. A small table is read whole."""
     pages = _spread(client, table)
-    for first in itertools.islice(pages, 1):
+    if first := next(pages, None):
         yield first
         most = min(_SPREAD_BYTES // max(first.schema.row_bytes, 1), _SPREAD_PAGES)
         yield from itertools.islice(pages, max(most - 1, 0))
@@ -46,7 +46,7 @@ def _spread(client: Learner, table: TableInfo) -> Iterator[Page]:
 
 
 def pages_backwards(client: Learner, table: str, shard: ShardInfo, stop: int) -> Iterator[Page]:
-    """From the page that ends at step `stop` to the oldest. That may overlap the one before."""
+    """From the page that ends at step `stop` to the oldest, which may overlap the next."""
     if (oldest := _page_at(client, table, shard, shard.evicted)) is None:
         return
     for start in range(stop - oldest.steps.count, oldest.start, -oldest.steps.count):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from replay_common.wire import replay_pb2 as pb
-from replay_server.tools.top.watcher import Reading, Span
+from replay_server.tools.top.watcher import Reading, StatsSpan
 
 _NOTABLE_WAIT = 0.1  # of the time
 _SATURATED = 0.9  # of a core; a shard's loop can't use more than one
@@ -43,7 +43,7 @@ class Activity:
     draws: float = 0
     updates: float = 0
     stale_updates: float = 0
-    # Shares of the time, where they are highest: one shard that holds a client back stops it.
+    # Parts of the time, on the shard with the most waiting: any one shard can stop a client.
     actors_wait: float = 0
     learners_wait: float = 0
     priorities: Buckets = field(default_factory=Buckets)
@@ -51,7 +51,7 @@ class Activity:
     ages_so_far: Buckets = field(default_factory=Buckets)
     draw_seconds: Buckets = field(default_factory=Buckets)
 
-    def add(self, span: Span, before: pb.TableStats, after: pb.TableStats) -> None:
+    def add(self, span: StatsSpan, before: pb.TableStats, after: pb.TableStats) -> None:
         self.size += after.info.size
         self.bytes += after.info.bytes
         self.max_bytes += after.max_bytes
@@ -68,8 +68,11 @@ class Activity:
         self.draw_seconds.add(after.latencies["sample"], less=before.latencies["sample"])
 
 
-def _share(span: Span, before: pb.Waiters, after: pb.Waiters) -> float:
-    return min(span.rate(after.seconds - before.seconds), 1) if span.seconds else after.count > 0
+def _share(span: StatsSpan, before: pb.Waiters, after: pb.Waiters) -> float:
+    """The part of the span in which some client waited."""
+    if not span.seconds:
+        return 1 if after.count else 0
+    return min(span.rate(after.seconds - before.seconds), 1)
 
 
 def activities(
@@ -86,7 +89,7 @@ def activities(
     return tables, shards
 
 
-def cpu(span: Span) -> float:
+def cpu(span: StatsSpan) -> float:
     return span.rate(span.after.cpu_seconds - span.before.cpu_seconds)
 
 

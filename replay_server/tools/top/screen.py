@@ -24,6 +24,8 @@ _DISPENSABLE = (
 _MOST_BARS = 6
 _HISTOGRAM_WIDTH = 36
 _GAP = 2
+_SHARE_WIDTH = len(" 100% ")
+_LEAST_SHOWN_WAIT = 0.005  # of the time; less would show as 0%
 
 
 def screen(reading: Reading, names: Sequence[str], width: int, most_shards: int) -> Group:
@@ -45,7 +47,7 @@ def screen(reading: Reading, names: Sequence[str], width: int, most_shards: int)
 
 
 def _table_row(spec: TableSpec, table: Activity) -> dict[str, str]:
-    squeezed, latency = table.raw_bytes > table.bytes, table.draw_seconds
+    compressed, latency = table.raw_bytes > table.bytes, table.draw_seconds
     share, who = max((table.actors_wait, "actors"), (table.learners_wait, "learners"))
     return {
         "table": spec.name,
@@ -54,20 +56,20 @@ def _table_row(spec: TableSpec, table: Activity) -> dict[str, str]:
         "full": f"{table.size / spec.capacity:.0%}",
         "memory": decimal(table.bytes),
         "max_bytes": decimal(table.max_bytes),
-        "compression": f"{table.raw_bytes / table.bytes:.1f}x" if squeezed else "-",
+        "compression": f"{table.raw_bytes / table.bytes:.1f}x" if compressed else "-",
         "inserts/s": _amount(table.inserts),
         "draws/s": _amount(table.draws),
         "ratio": _amount(table.draws / table.inserts) if table.inserts else "-",
         "stale": f"{table.stale_updates / table.updates:.1%}" if table.updates else "-",
         "draw p99": _time(latency.quantile(0.99)) if latency.total else "-",
-        "waiting": f"{who} {share:.0%}" if share >= 0.005 else "-",
+        "waiting": f"{who} {share:.0%}" if share >= _LEAST_SHOWN_WAIT else "-",
     }
 
 
 def _shard_rows(
     reading: Reading, shards: dict[int, Activity], most: int
 ) -> Iterator[dict[str, str]]:
-    """If they are too many, those that are down and then the busiest."""
+    """At most `most` shards: first the ones that are down, and then the busiest."""
     loads = dict.fromkeys(range(len(reading.addresses)), math.inf)
     loads |= {index: cpu(span) for index, span in reading.spans.items()}
     shown = sorted(loads, key=lambda index: -loads[index])[:most]
@@ -130,7 +132,8 @@ def _histogram(
     for each, count in zip(labels, bars.values(), strict=True):
         share = count / buckets.total
         text.append(f"\n{each:<{margin}} {'<1%' if 0 < share < 0.01 else f'{share:.0%}':>4} ")
-        text.append("█" * round(count / max(bars.values()) * (width - margin - 6)), "cyan")
+        length = round(count / max(bars.values()) * (width - margin - _SHARE_WIDTH))
+        text.append("█" * length, "cyan")
     return text
 
 
@@ -148,7 +151,7 @@ def _bars(buckets: Buckets) -> dict[float, float]:
 
 def _amount(value: float) -> str:
     for unit in ("", "k", "M", "G"):
-        if value < 999.5:
+        if value < 999.5:  # more would round to four digits
             return f"{value:.3g}{unit}"
         value /= 1000
     return f"{value:,.0f}T"
@@ -159,5 +162,6 @@ def _time(seconds: float) -> str:
         return "long"
     for unit, length in [("d", 86_400), ("h", 3600), ("min", 60), ("s", 1)]:
         if seconds >= length:
-            return f"{seconds / length:.{int(seconds < 10 * length and length > 1)}f} {unit}"
+            decimals = 1 if unit != "s" and seconds < 10 * length else 0
+            return f"{seconds / length:.{decimals}f} {unit}"
     return f"{seconds * 1000:.3g} ms"

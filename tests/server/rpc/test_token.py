@@ -12,7 +12,7 @@ import pytest
 from replay_client import Actor, InvalidInputError, Learner, UnauthorizedError
 from replay_common.connection import SERVICE
 from replay_server import Server, Table
-from replay_server.cli.settings import read_token
+from replay_server.cli.connection import read_token
 from replay_server.rpc.standard import HEALTH
 from tests.server.rpc.calls import (
     BEARER,

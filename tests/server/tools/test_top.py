@@ -20,7 +20,7 @@ from replay_server import Server, Table
 from replay_server.cli import make_app
 from replay_server.config import spec_of
 from replay_server.tools.top.screen import screen
-from replay_server.tools.top.watcher import Reading, Span, Watcher
+from replay_server.tools.top.watcher import Reading, StatsSpan, Watcher
 from tests.server.cli.command import COMMAND, environment, output, refusal
 from tests.server.monitoring.support import ODD_NAME, ODD_NAME_SHOWN
 from tests.support import PATIENCE, PeerCluster, eventually, free_port
@@ -65,7 +65,7 @@ def ten_seconds(*shards, down=0):
         after = pb.StatsResponse(uptime=15, cpu_seconds=cpu, tables=[{"name": "t", **counted}])
         for answer in (before, after):
             answer.tables[0].ages.counts.append(0)
-        spans[index] = Span(before, after)
+        spans[index] = StatsSpan(before, after)
     addresses = [f"host{index}:7531" for index in range(len(shards) + down)]
     return Reading({"t": spec_of(Table("t"), len(addresses))}, addresses, spans)
 

@@ -20,14 +20,14 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Source:
+class Dataset:
     steps: int
     pieces: Iterator[Piece]
     left_out: set[str]  # what a table has no place for, as far as `pieces` has been read
 
 
 @contextlib.contextmanager
-def reading(what: str) -> Iterator[None]:
+def parsing(what: str) -> Iterator[None]:
     """Goes around other libraries' parsers, which answer damage with errors of every type."""
     try:
         yield

@@ -1,0 +1,1 @@
+"""The parts of `replay-server bench`: the jobs that it times, and its report."""

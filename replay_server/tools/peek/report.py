@@ -1,0 +1,73 @@
+"""What `replay-server peek` prints and saves."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from replay_client import InvalidInputError, Learner, ReplayError, TableInfo
+from replay_client.reading import Page
+from replay_common.fields import Field
+from replay_common.schema import Schema
+from replay_server.tools.peek.episode import recent_clip
+from replay_server.tools.peek.fields import Summary, values_of
+from replay_server.tools.peek.frames import as_frames, image_field
+from replay_server.tools.peek.pages import every_page, holders, spread_pages
+from replay_server.tools.terminal import print_grid, say
+from replay_server.tools.wording import counted
+
+
+def describe(client: Learner, table: str, whole: bool, gif: Path | None, field: str | None) -> None:
+    info = client.info(table)
+    episodes = f" of {counted(info.episodes, 'episode')}" if info.episodes else ""
+    held = f"{counted(info.size, 'step')}{episodes} in {decimal(info.bytes)}"
+    say(f"{info.name}: {info.kind}, {held}")
+    for shard in info.shards:
+        if not shard.up:
+            say(f"Shard {shard.index} is down, and is left out.")
+    schema = _print_fields(every_page(client, info) if whole else spread_pages(client, info), info)
+    if gif is not None:
+        _save_episode(client, info, schema, field, gif)
+
+
+def _print_fields(pages: Iterable[Page], info: TableInfo) -> Schema | None:
+    schema, summaries, steps = None, [], 0
+    for page in pages:
+        if schema is None:
+            schema, summaries = page.schema, [Summary() for _ in page.schema.fields]
+        for summary, values in zip(summaries, values_of(page), strict=True):
+            summary.add(values)
+        steps += page.steps.count
+    if schema is not None:
+        figures = ("min", "max", "mean", "std", "NaN", "inf")
+        print_grid(("field", "dtype", "shape"), figures, map(_row, schema.fields, summaries))
+        if steps < info.size:
+            say(f"From {steps:,} steps spread over the table; --all reads every one.")
+    return schema
+
+
+def _row(field: Field, summary: Summary) -> list[str]:
+    figures = ["-"] * 4
+    if summary.count:
+        values = (summary.least, summary.most, summary.mean, summary.std)
+        figures = [f"{each:d}" if isinstance(each, int) else f"{each:.5g}" for each in values]
+    counts = [f"{summary.nans:,}", f"{summary.infinities:,}"]
+    return [field.path, field.dtype, str(field.shape), *figures, *counts]
+
+
+def _save_episode(
+    client: Learner, info: TableInfo, schema: Schema | None, path: str | None, file: Path
+) -> None:
+    if schema is None or not schema.episodic:
+        holds = "nothing yet" if schema is None else "plain items"
+        raise InvalidInputError(f"--gif saves an episode, but table {info.name!r} holds {holds}")
+    number = image_field(schema, path)
+    try:
+        from replay_server.tools.peek.gif import save_gif
+    except ModuleNotFoundError as error:
+        raise ReplayError(str(error)) from None
+    clip = recent_clip(client, info.name, max(holders(info), key=lambda each: each.size), number)
+    save_gif(as_frames(clip.observations), file)
+    frames = f"{counted(len(clip.observations), 'frame')} of {schema.fields[number].path}"
+    episode = "a finished episode" if clip.finished else "an unfinished episode"
+    say(f"Saved {frames}, from step {clip.start:,} of {episode}, to {file}")
