@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from replay_client.client import Client
+from replay_client.session.cluster import Cluster
+from replay_client.session.session import Session
 from replay_client.weights import fetch
 from replay_client.writing import bulk
+from replay_client.writing.builder import NO_PRIORITY
 from replay_client.writing.outbox import Outbox
-from replay_client.writing.records import NO_PRIORITY
 from replay_client.writing.single_writer import SingleWriter
 from replay_client.writing.vector_writer import AUTORESET_MODES, VectorWriter
 from replay_client.writing.writer import Writer
@@ -22,27 +24,27 @@ class Actor(Client[Outbox]):
 
     def insert(self, table: str, item: Any, priority: Any = None) -> None:
         """One item: arrays or scalars, nested in dicts, tuples or lists."""
-        outbox = self._outbox(table)
+        outbox = self._link(table)
         priority = NO_PRIORITY if priority is None else outbox.magnitude(priority)
-        if outbox.pack_item is None:
-            outbox.declaration.settle(False, lambda: Schema({"item": infer(item, "item")}))
-            assert outbox.pack_item is not None
-        row: list[Any] = [outbox.items_id, 0, priority]
-        outbox.pack_item(item, row)
+        if outbox.copy_item is None:
+            outbox.declaration.declare(False, lambda: Schema({"item": infer(item, "item")}))
+            assert outbox.copy_item is not None
+        row: list[Any] = [outbox.bulk_id, 0, priority]
+        outbox.copy_item(item, row)
         outbox.commit(tuple(row))
 
     def insert_batch(self, table: str, batch: Any, priorities: Any = None) -> None:
         """Many items, as one with a leading axis on every leaf."""
-        bulk.insert_batch(self._outbox(table), batch, priorities)
+        bulk.insert_batch(self._link(table), batch, priorities)
 
     def insert_episode(
         self, table: str, episode: Mapping[str, Any], priorities: Any = None
     ) -> None:
         """`obs` has T+1 rows; `action`, `reward`, `terminated`, `truncated` and `extras` have T.
 
-        An episode whose last step has neither flag is kept as truncated.
+        An episode whose last step has neither flag is truncated.
         """
-        bulk.insert_episode(self._outbox(table), episode, priorities)
+        bulk.insert_episode(self._link(table), episode, priorities)
 
     def writer(
         self,
@@ -60,7 +62,7 @@ class Actor(Client[Outbox]):
         if num_envs is None:
             if autoreset is not None:
                 raise InvalidInputError("autoreset is for vector environments: give num_envs too")
-            return SingleWriter(self, self._outbox(table), lag)
+            return SingleWriter(self, self._link(table), lag)
         count = limits.whole_number("num_envs", num_envs, 1, limits.MAX_ENVIRONMENTS)
         limits.within("priority_lag times num_envs", lag * count, limits.MAX_AWAITED_STEPS)
         if autoreset not in AUTORESET_MODES:
@@ -68,7 +70,7 @@ class Actor(Client[Outbox]):
                 f"with num_envs, autoreset must be one of {AUTORESET_MODES}, as the environment's "
                 f"metadata['autoreset_mode'] says; got {autoreset!r}"
             )
-        return VectorWriter(self, self._outbox(table), count, autoreset, lag)
+        return VectorWriter(self, self._link(table), count, autoreset, lag)
 
     def weights(
         self, newer_than: int | None = None, timeout: float | None = None
@@ -77,18 +79,10 @@ class Actor(Client[Outbox]):
 
         Each call gives new arrays, but a version crosses the network once.
         """
-        floor = (
-            0 if newer_than is None else limits.whole_number("newer_than", newer_than, -1, 2**63)
-        )
+        floor = 0 if newer_than is None else newer_than
+        floor = limits.whole_number("newer_than", floor, -1, 2**63)
         deadline = self._session.deadline(timeout)
         return fetch(self._session.cluster(deadline), max(floor, 0), deadline)
 
-    def _outbox(self, table: str) -> Outbox:
-        outbox = self._current.links.get(table) if type(table) is str else None
-        if outbox is None or outbox.attention:
-            session = self._session
-            outbox = session.link(
-                table, lambda cluster: Outbox(session, cluster, table), session.deadline()
-            )
-            outbox.attend()
-        return outbox
+    def _new_link(self, session: Session[Outbox], cluster: Cluster, table: str) -> Outbox:
+        return Outbox(session, cluster, table)

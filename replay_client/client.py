@@ -6,7 +6,9 @@ from types import TracebackType
 from typing import Any, Generic, Self
 
 from replay_client.info import TableInfo, table_info
-from replay_client.session.session import HURRIED_FLUSH, Link, Session
+from replay_client.session.cluster import Cluster
+from replay_client.session.deadline import Deadline
+from replay_client.session.session import BRIEF_FLUSH, Link, Session
 from replay_common.addresses import parse_addresses
 from replay_common.connection import Access, check_token
 from replay_common.errors import InvalidInputError
@@ -49,6 +51,17 @@ class Client(Generic[Link]):
         deadline = self._session.deadline()
         return self._session.cluster(deadline).table(table, deadline)
 
+    def _link(self, table: str, deadline: Deadline | None = None) -> Link:
+        link = self._current.links.get(table) if type(table) is str else None
+        if link is None or link.needs_check:
+            session = self._session
+            link = session.link(table, self._new_link, deadline or session.deadline())
+            link.check()
+        return link
+
+    def _new_link(self, session: Session[Link], cluster: Cluster, table: str) -> Link:
+        raise NotImplementedError
+
     def tables(self) -> list[str]:
         deadline = self._session.deadline()
         cluster = self._session.cluster(deadline)
@@ -65,7 +78,7 @@ class Client(Generic[Link]):
         self._session.flush(self._session.deadline(timeout))
 
     def close(self) -> None:
-        """Closes open episodes as truncated, flushes, and disconnects even if that fails."""
+        """Truncates open episodes, flushes, and disconnects even if that fails."""
         self._session.close()
 
     def __enter__(self) -> Self:
@@ -77,7 +90,7 @@ class Client(Generic[Link]):
         if kind is None:
             self.close()
         else:  # neither hide that error, nor keep a Ctrl-C waiting
-            self._session.close_or_log(HURRIED_FLUSH)
+            self._session.close_or_log(BRIEF_FLUSH)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_current"}

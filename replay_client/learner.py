@@ -7,11 +7,13 @@ import numpy as np
 
 from replay_client.batch import Anneal, Batch
 from replay_client.client import Client
-from replay_client.drawing.exchange import Exchange
 from replay_client.drawing.newest import newest
 from replay_client.drawing.prefetch import Batches
+from replay_client.drawing.sample_link import SampleLink
 from replay_client.drawing.sampler import Sampler
+from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
+from replay_client.session.session import Session
 from replay_client.weights import publish
 from replay_common import limits
 from replay_common.arrays import as_array
@@ -21,7 +23,7 @@ from replay_common.tls import TLS
 from replay_common.views.view import View
 
 
-class Learner(Client[Exchange]):
+class Learner(Client[SampleLink]):
     """Draws from all the shards as if from one table.
 
     A draw waits for data as long as the server lives, and logs why every 30 s. With a `timeout`
@@ -74,7 +76,7 @@ class Learner(Client[Exchange]):
 
     def update_priorities(self, table: str, keys: Any, priorities: Any) -> None:
         """Checks at once, and sends in the background. Of repeated keys the last wins."""
-        exchange = self._exchange(table, None)
+        link = self._link(table)
         given = as_array(keys, "keys")
         if given.ndim != 1 or (given.dtype.kind not in "iu" and given.size):
             raise InvalidInputError(
@@ -86,8 +88,8 @@ class Learner(Client[Exchange]):
                 f"keys: expected int64, got {given.dtype}, which has cut them short "
                 f"(as JAX does): keep batch.keys in NumPy"
             )
-        magnitudes = checked_priorities(priorities, len(given), "keys", exchange.spec.max_priority)
-        exchange.update(given.astype(np.int64), magnitudes)
+        magnitudes = checked_priorities(priorities, len(given), "keys", link.spec.max_priority)
+        link.update(given.astype(np.int64), magnitudes)
 
     def last(self, table: str, timeout: float | None = None) -> Any:
         """The newest item or one-step transition, without a batch axis. It is not a draw."""
@@ -106,20 +108,10 @@ class Learner(Client[Exchange]):
         self, table: str, batch_size: int, view: View | None, replace: bool, deadline: Deadline
     ) -> Sampler:
         batch_size = limits.whole_number("batch_size", batch_size, 1)
-        return Sampler(self._exchange(table, deadline), batch_size, view, not replace)
+        return Sampler(self._link(table, deadline), batch_size, view, not replace)
 
-    def _exchange(self, table: str, deadline: Deadline | None) -> Exchange:
-        exchange = self._current.links.get(table) if type(table) is str else None
-        if exchange is not None and not exchange.attention:
-            return exchange
-        session = self._session
-        if exchange is not None and exchange.session is session:  # or this is a forked child
-            exchange.attend()
-        return session.link(
-            table,
-            lambda cluster: Exchange(session, cluster, table, self._seed),
-            deadline or session.deadline(),
-        )
+    def _new_link(self, session: Session[SampleLink], cluster: Cluster, table: str) -> SampleLink:
+        return SampleLink(session, cluster, table, self._seed)
 
 
 def _checked_beta(beta: float | Anneal) -> float | Anneal:

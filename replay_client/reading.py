@@ -12,9 +12,9 @@ import numpy as np
 
 from replay_client.client import Client
 from replay_client.session.cluster import Cluster
-from replay_client.session.interrupts import shielded
+from replay_client.session.interrupts import off_main_thread
 from replay_client.session.stream import refusal_error
-from replay_client.writing.lanes import Lanes
+from replay_client.writing.dealer import Dealer
 from replay_common.arrays import Array
 from replay_common.errors import UnavailableError
 from replay_common.schema import Schema
@@ -81,17 +81,17 @@ def write_runs(client: Client[Any], table: str, schema: Schema, inserts: Iterabl
     refusals: list[pb.Refusal] = []
     episodes: set[int] = set()
     deadline = client._session.deadline
-    lanes = Lanes(client._session.cluster(deadline()), table, schema, 0, refusals.append)
+    dealer = Dealer(client._session.cluster(deadline()), table, schema, 0, refusals.append)
     try:
         for steps in inserts:
             assert steps.runs is not None
             episodes.update(steps.runs["episode"].tolist())
-            lanes.wait_for_confirmation(deadline())  # so that requests don't pile up
-            lanes.send(steps, None, [])
-        lanes.send(None, None, list(episodes))  # a shard skips the episodes that have ended
-        lanes.wait_for_confirmation(deadline())
+            dealer.wait_for_confirmation(deadline())  # so that requests don't pile up
+            dealer.send(steps, None, [])
+        dealer.send(None, None, list(episodes))  # a shard skips the episodes that have ended
+        dealer.wait_for_confirmation(deadline())
     finally:
-        for stream in lanes.streams:
+        for stream in dealer.streams:
             stream.close()
     if refusals:
         raise refusal_error(refusals[0], "the saved transitions were not all stored: ")
@@ -122,7 +122,7 @@ class StatsReader:
 
     def read(self) -> dict[int, pb.StatsResponse]:
         """By index, of the shards that answer. It does not wait for a cluster that is all down."""
-        return shielded(self._ask, self._client._session.deadline())
+        return off_main_thread(self._ask, self._client._session.deadline())
 
     def close(self) -> None:
         self._cluster.close()

@@ -12,17 +12,17 @@ import numpy as np
 
 from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
-from replay_client.session.interrupts import shielded
+from replay_client.session.interrupts import off_main_thread
 from replay_client.session.shard import Shard, log
 from replay_client.transport.connection import NoAnswerError
 from replay_common import limits
-from replay_common.arrays import Array, dtype_named
+from replay_common.arrays import Array
 from replay_common.errors import ReplayError
 from replay_common.nests import Nest, fields_of, flatten, infer, unflatten
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.weights import read_header, size_of, write_pieces
 
-_COPIES = 3
+_COPIES = 3  # how many shards get the weights
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class _Fetched:
         arrays, start = [], 0
         for field in fields_of(self.nest):
             data = self.data[start : start + field.row_bytes].copy()
-            arrays.append(np.ndarray(field.shape, dtype_named(field.dtype), data))
+            arrays.append(field.decode(data, ()))
             start += field.row_bytes
         return unflatten(self.nest, iter(arrays))
 
@@ -47,13 +47,13 @@ def publish(cluster: Cluster, weights: Any, deadline: Deadline) -> int:
     nest = infer(weights, "weights", most=limits.MAX_WEIGHTS_FIELDS)
     size_of(nest)
     arrays = flatten(nest, weights)
-    return shielded(lambda: _upload(cluster, nest, arrays, deadline), deadline)
+    return off_main_thread(lambda: _upload(cluster, nest, arrays, deadline), deadline)
 
 
 def _upload(cluster: Cluster, nest: Nest, arrays: list[Array], deadline: Deadline) -> int:
     holders: set[int] = set()
     versions = _versions(cluster, deadline)
-    # The clock keeps versions rising when the shards have forgotten theirs.
+    # The time in microseconds keeps versions rising when the shards have forgotten theirs.
     version = max(max(versions.values()) + 1, time.time_ns() // 1000)
 
     def pieces() -> Iterator[bytes]:
@@ -82,8 +82,9 @@ def fetch(cluster: Cluster, newer_than: int, deadline: Deadline) -> tuple[int, A
         known, newest = _fetched.get(cluster), max(versions.values())
         if newest > max(newer_than, known.version if known else 0):
             holders = [index for index, version in versions.items() if version == newest]
+            # The clock spreads actors over the holders, and leaves seeded generators alone.
             shard = cluster.shards[holders[time.monotonic_ns() // 1000 % len(holders)]]
-            if (known := shielded(functools.partial(_download, shard), deadline)) is None:
+            if (known := off_main_thread(functools.partial(_download, shard), deadline)) is None:
                 deadline.check(f"{shard} went down while it sent the weights", answer_due=True)
                 continue
             _fetched[cluster] = known

@@ -15,12 +15,14 @@ from replay_common.views.view import View
 
 
 class Unweighted(NamedTuple):
-    """Weights come last, so that an `Anneal` counts the batches that the user really gets."""
+    """A batch without its weights. They come last, so that an `Anneal` counts only the batches
+    that the user gets.
+    """
 
     data: Any
     keys: Array
     probabilities: Array
-    log_weights: Array | None  # for a beta of 1, unless all are 0
+    log_weights: Array | None  # for a beta of 1; None if all weights are 1
 
     def weighted(self, beta: float | Anneal) -> Batch:
         exponent = beta._advance() if isinstance(beta, Anneal) else beta
@@ -80,7 +82,7 @@ def _concatenate(parts: list[Drawn]) -> Drawn:
         for part in parts:
             for label, rows in part.outputs.items():
                 if label[1] == number:
-                    part.outputs[label] = rows + offset * (rows != 0)
+                    part.outputs[label] = rows + offset * (rows != 0)  # row 0 is padding
             offset += int(part.chunks[number].rows.sum())
         chunks[number] = Chunks(
             [blob for part in parts for blob in part.chunks[number].blobs],

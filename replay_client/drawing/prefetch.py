@@ -10,7 +10,7 @@ from replay_client.batch import Anneal, Batch
 from replay_client.drawing.assemble import Unweighted
 from replay_client.drawing.sampler import Sampler
 from replay_client.session.deadline import Deadline
-from replay_client.session.interrupts import Bell
+from replay_client.session.interrupts import Notifier
 
 
 class Batches:
@@ -24,7 +24,7 @@ class Batches:
         prefetch: int,
         timeout: float | None,
     ) -> None:
-        self._learner = learner  # which would close if it were dropped
+        self._learner = learner  # kept alive, since a dropped client closes
         self._beta, self._timeout = beta, timeout
         self._fetcher = _Fetcher(sampler, prefetch)
         weakref.finalize(self, self._fetcher.stop)
@@ -40,29 +40,32 @@ class Batches:
 
 
 class _Fetcher:
-    """Two threads take turns, so that shards draw one round while the other is unpacked."""
+    """Draws in rounds, each of which is one request to each shard, for one or more batches.
+
+    Two threads take turns, so that the shards draw one round while the other is unpacked.
+    """
 
     def __init__(self, sampler: Sampler, prefetch: int) -> None:
-        self._sampler, self._session = sampler, sampler.exchange.session
+        self._sampler, self._session = sampler, sampler.link.session
         # Under a ratio, each round is judged by the counts that the one before it left.
-        self._wanted_threads = 1 if sampler.exchange.spec.ratio else min(prefetch, 2)
+        self._wanted_threads = 1 if sampler.link.spec.ratio else min(prefetch, 2)
         # A round costs a message for each shard, so with more shards it has more of the batches.
-        shards = len(sampler.exchange.cluster.shards)
+        shards = len(sampler.link.cluster.shards)
         self._longest_round = max(prefetch - math.ceil(prefetch / max(shards, 2)), 1)
         self._prefetch, self._round = prefetch, 1
         self._threads = self._asked = 0  # `_asked` counts the batches that are on their way
         self._ready: collections.deque[Unweighted] = collections.deque()
         self._error: Exception | None = None
         self._deadline: Deadline | None = None  # of the latest round, for its reason
-        # Never taken by the learner's thread, which a Ctrl-C may interrupt: that only pops.
+        # The learner's thread never takes this lock, since a Ctrl-C could leave it held.
         self._lock = threading.Lock()
-        self._arrived, self._taken = Bell(), Bell()
+        self._arrived, self._taken = Notifier(), Notifier()
         self._stopped = False
 
     def stop(self) -> None:
         self._stopped = True
-        self._arrived.ring()
-        self._taken.ring()
+        self._arrived.notify()
+        self._taken.notify()
 
     def take(self, timeout: float | None) -> Unweighted:
         self._session.check()
@@ -74,22 +77,22 @@ class _Fetcher:
                 self._wait_for_batch(deadline := deadline or self._session.deadline(timeout))
                 continue
             if self._has_room():
-                self._taken.ring()
+                self._taken.notify()
             return batch
         raise StopIteration
 
     def _wait_for_batch(self, deadline: Deadline) -> None:
-        def news() -> bool:
+        def has_news() -> bool:
             return bool(self._ready or self._error or self._stopped)
 
         if self._error is not None:
             error, self._error = self._error, None
             raise error
         if self._threads < self._wanted_threads:
-            self._session.sender.run(self._start_threads)
-        self._arrived.wait(news, deadline.tick)
-        if not news():
-            deadline.check_silent(self._sampler.exchange.cluster.shards)
+            self._session.worker.run(self._start_threads)
+        self._arrived.wait(has_news, deadline.interval)
+        if not has_news():
+            deadline.check_silent(self._sampler.link.cluster.shards)
             reason = self._deadline.reason if self._deadline else ""
             deadline.check(reason or "no answer yet from the server", answer_due=not reason)
 
@@ -102,19 +105,19 @@ class _Fetcher:
     def _has_room(self) -> bool:
         return self._asked + len(self._ready) + self._round <= self._prefetch
 
-    def _over(self) -> bool:
+    def _ended(self) -> bool:
         return self._stopped or self._session.closed
 
     def _run(self) -> None:
-        while not self._over():
+        while not self._ended():
             with self._lock:
                 asked = self._round if self._has_room() else 0
                 self._asked += asked
             if not asked:
-                self._taken.wait(lambda: self._has_room() or self._over(), timeout=1)
+                self._taken.wait(lambda: self._has_room() or self._ended(), timeout=1)
                 continue
             # Only the learner's own wait logs or gives up: an outage may end before it begins.
-            deadline = Deadline(None, math.inf, self._over, quiet=True)
+            deadline = Deadline(None, math.inf, self._ended, quiet=True)
             self._deadline = deadline
             batches, error = [], None
             try:
@@ -124,11 +127,12 @@ class _Fetcher:
             with self._lock:
                 self._ready += batches
                 self._asked -= asked
-                self._round = self._sampler.fitting(self._longest_round)
-                self._error = error  # None, too: the other thread's trouble has passed
-                self._threads -= error is not None
-            self._arrived.ring()
+                self._round = self._sampler.round_size(self._longest_round)
+                self._error = error  # a success clears the other thread's error
+                if error is not None:
+                    self._threads -= 1
+            self._arrived.notify()
             if error is not None:
                 return
             if self._has_room():
-                self._taken.ring()
+                self._taken.notify()

@@ -6,20 +6,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from replay_client.drawing.assemble import Unweighted, assemble
-from replay_client.drawing.exchange import Exchange
-from replay_client.session.deadline import Deadline
+from replay_client.drawing.sample_link import SampleLink
+from replay_client.session.deadline import MOST_NAMED, Deadline
 from replay_common import limits
 from replay_common.arrays import Array
 from replay_common.drawn import Drawn
 from replay_common.draws import Shortfall, check_draw, resolve_view, shortfall, step_bytes
 from replay_common.schema import Schema
-from replay_common.settings import TableSpec
 from replay_common.views.view import View
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.draws import read_drawn, write_view
 
 _ROUND_BYTES = 4 * limits.MIB  # more batches in one round than fit in this gain nothing
-_KEY_AND_CHANCE = 16  # bytes
+_KEY_AND_PROBABILITY = 16  # bytes for each draw
+# A filling table changes all the time, so a wait for data sleeps between its looks: for this share
+# of the time that it has waited, and for at most so many seconds.
+_SLEEP_SHARE, _LONGEST_SLEEP = 0.02, 0.02
 
 Statuses = dict[int, pb.Status]
 
@@ -32,69 +34,64 @@ class Sampler:
     is that share times its chance within the shard, even if the masses have changed since.
     """
 
-    exchange: Exchange
+    link: SampleLink
     batch_size: int
     view: View | None
     distinct: bool
 
     def __post_init__(self) -> None:
-        self._cluster = self.exchange.cluster
-        check_draw(self._spec, self.view, self.batch_size, self.distinct)
+        self._cluster = self.link.cluster
+        check_draw(self.link.spec, self.view, self.batch_size, self.distinct)
         self._view = write_view(self.view)
-        self._heard: Statuses = {}
+        self._statuses: Statuses = {}  # from the latest responses
         self._schema: Schema | None = None
 
-    @property
-    def _spec(self) -> TableSpec:
-        return self.exchange.spec
-
     def draw(self, most: int, deadline: Deadline) -> list[Unweighted]:
-        """From 1 to `most` batches, which must be `fitting`.
+        """From 1 to `most` batches. `most` must come from `round_size`.
 
-        The first call hears fresh masses; later ones use the last.
+        The first call asks the shards for their masses. Later calls use those of the last answers.
         """
-        alone = len(self._cluster.shards) == 1
+        one_shard = len(self._cluster.shards) == 1
         # A ratio must be judged on fresh counts, since other learners draw too.
-        statuses = {} if self._spec.ratio else self._heard
+        statuses = {} if self.link.spec.ratio or one_shard else self._statuses
         while True:
             live = [shard.index for shard in self._cluster.live]
             statuses = {index: statuses[index] for index in live if index in statuses}
             if not live:
-                for stream in self.exchange.streams:
+                for stream in self.link.streams:
                     if stream.fault:
                         raise stream.fault
                 deadline.check_silent(self._cluster.shards)
-                time.sleep(deadline.tick)
+                time.sleep(deadline.interval)
                 continue
-            fresh = not statuses
-            if alone:  # the shard can judge for itself, which saves a trip
-                batches = self._batches_per_round(most, self._heard)
-                counts = {0: batches * self.batch_size}
-                responses = self._ask(counts, deadline, admitted=False)
-                if responses and responses[0].HasField("drawn"):
+            if fresh := not statuses:
+                # A lone shard can check the table's limits itself, which saves a round trip.
+                batches = self._batches_per_round(most, self._statuses) if one_shard else 0
+                count = batches * self.batch_size
+                responses = self._ask(dict.fromkeys(live, count), deadline, admitted=not one_shard)
+                if one_shard and responses and responses[0].HasField("drawn"):
                     parts = [read_drawn(responses[0].drawn)]
-                    return self._assemble(parts, np.arange(counts[0]), batches)
-            elif fresh:
-                responses = self._ask(dict.fromkeys(live, 0), deadline, admitted=True)
-            if alone or fresh:
+                    return self._assemble(parts, np.arange(count), batches)
                 statuses = {index: response.status for index, response in responses.items()}
             if statuses and (shortfall := self._shortfall(statuses)):
-                if alone or fresh:
+                if fresh:
                     self._wait(statuses, shortfall, deadline)
-            elif statuses and not alone and (drawn := self._split(statuses, live, most, deadline)):
+            elif not one_shard and (drawn := self._draw_split(statuses, live, most, deadline)):
                 return drawn
             else:
                 deadline.check("the shards keep changing under this draw", answer_due=True)
             statuses = {}
 
-    def _split(
+    def _draw_split(
         self, statuses: Statuses, live: list[int], most: int, deadline: Deadline
     ) -> list[Unweighted] | None:
-        """None if a shard could not give its part."""
+        """Splits the draws over the shards by mass. None if a shard could not give its part."""
+        if not statuses:
+            return None
         shards = sorted(index for index, status in statuses.items() if status.mass > 0)
         masses = np.array([statuses[index].mass for index in shards])
         batches = self._batches_per_round(most, statuses)
-        count, rng, running = batches * self.batch_size, self.exchange.rng, np.cumsum(masses)
+        count, rng, running = batches * self.batch_size, self.link.rng, np.cumsum(masses)
         if self.distinct:
             points = rng.choice(int(running[-1]), count, replace=False)
         else:
@@ -124,9 +121,9 @@ class Sampler:
             )
             for index, count in counts.items()
         }
-        responses = self.exchange.ask(draws, deadline)
+        responses = self.link.ask(draws, deadline)
         # Copied, since a part of a message keeps all of it alive.
-        self._heard = {
+        self._statuses = {
             index: pb.Status.FromString(response.status.SerializeToString())
             for index, response in responses.items()
         }
@@ -134,36 +131,39 @@ class Sampler:
 
     def _assemble(self, parts: list[Drawn], order: Array, batches: int) -> list[Unweighted]:
         self._schema = parts[0].schema
-        return assemble(parts, order, resolve_view(self._spec, self.view, self._schema), batches)
+        return assemble(
+            parts, order, resolve_view(self.link.spec, self.view, self._schema), batches
+        )
 
-    def fitting(self, most: int) -> int:
+    def round_size(self, most: int) -> int:
         """How many batches are worth asking for at once, up to `most`."""
         if most == 1 or self._schema is None or self.distinct:
             return 1
-        view = resolve_view(self._spec, self.view, self._schema)
+        view = resolve_view(self.link.spec, self.view, self._schema)
         if view.length_varies:
             return 1
-        batch_bytes = self.batch_size * (view.cost(step_bytes(self._schema)) + _KEY_AND_CHANCE)
+        batch_bytes = self.batch_size * (view.cost(step_bytes(self._schema)) + _KEY_AND_PROBABILITY)
         return max(min(most, _ROUND_BYTES // batch_bytes), 1)
 
     def _batches_per_round(self, most: int, statuses: Statuses) -> int:
-        if most > 1 and self._spec.ratio:  # as many as would pass one by one
+        if most > 1 and self.link.spec.ratio:  # as many as would pass one by one
             steps = self.batch_size * (self.view.steps_per_draw if self.view else 1)
-            most = min(most, 1 + int((self._lead(statuses) + self._spec.tolerance) // steps))
+            most = min(most, 1 + int((self._lead(statuses) + self.link.spec.tolerance) // steps))
         return max(most, 1)
 
     def _lead(self, statuses: Statuses) -> float:
-        if not self._spec.ratio or not statuses:
+        """The ratio's lead, by the highest counts that any shard knows of each shard."""
+        if not self.link.spec.ratio or not statuses:
             return 0
         ledgers = np.array([(each.inserted[:], each.sampled[:]) for each in statuses.values()])
         inserted, sampled = ledgers.max(axis=0).sum(axis=1).tolist()
-        return self._spec.ratio.lead(inserted, sampled)
+        return self.link.spec.ratio.lead(inserted, sampled)
 
     def _shortfall(self, statuses: Statuses) -> Shortfall | None:
-        spec = self._spec
-        lost = [shard for shard in self._cluster.shards if shard.index not in statuses]
+        spec = self.link.spec
+        down = [shard for shard in self._cluster.shards if shard.index not in statuses]
         size = sum(status.size for status in statuses.values())
-        for shard in lost:  # its steps still count, or losing it would stop the draws
+        for shard in down:  # its steps still count, or its loss would stop the draws
             inserted = max(status.inserted[shard.index] for status in statuses.values())
             size += min(inserted, spec.share(shard.index))
         mass = sum(status.mass for status in statuses.values())
@@ -180,19 +180,11 @@ class Sampler:
             )
             if self.view is not None and spec.shards > 1:
                 reason += ", or use fewer shards, since an episode lives on one"
-        reason += "".join(f"; {shard} is down" for shard in lost[:8])
+        reason += "".join(f"; {shard} is down" for shard in down[:MOST_NAMED])
         return Shortfall(reason, short.lacks_data)
 
     def _wait(self, statuses: Statuses, shortfall: Shortfall, deadline: Deadline) -> None:
-        requests = {
-            index: pb.WaitRequest(
-                table=self._spec.name,
-                version=status.version,
-                lacks_data=shortfall.lacks_data,
-                reason=shortfall.reason,
-            )
-            for index, status in statuses.items()
-        }
-        self._cluster.wait_for_any("Wait", requests, shortfall.reason, deadline)
-        if shortfall.lacks_data:  # a table that is filling changes all the time
-            time.sleep(min(deadline.waited / 50, 0.02))
+        versions = {index: status.version for index, status in statuses.items()}
+        self._cluster.wait_for_change(self.link.table, versions, shortfall, deadline)
+        if shortfall.lacks_data:
+            time.sleep(min(deadline.waited * _SLEEP_SHARE, _LONGEST_SLEEP))

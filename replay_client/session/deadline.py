@@ -1,4 +1,4 @@
-"""How long one call may wait, and what it says meanwhile."""
+"""How long one call may wait, and what it logs meanwhile."""
 
 import math
 import time
@@ -8,12 +8,16 @@ from replay_client.session.shard import Shard, log
 from replay_common.errors import ReplayError, ReplayTimeoutError, UnavailableError
 from replay_common.limits import real_number
 
-LOG_EVERY = 30.0
-_TICK = 0.1  # waits are woken by events; this only bounds how late they see a clock run out
-_ANSWER_GRACE = 2.0
+LOG_EVERY = 30.0  # seconds
+_CHECK_EVERY = 0.1  # seconds. Events end waits, so this only bounds how late a timeout is noticed
+_SHORTEST_SLEEP = 0.005
+_ANSWER_GRACE = 2.0  # seconds past the timeout for an answer that is on its way
+MOST_NAMED = 8  # shards in one message
 
 
 class Deadline:
+    """A wait ends with an error at `timeout`, or once `stopped`. Unless `quiet`, it logs why."""
+
     def __init__(
         self,
         timeout: float | None,
@@ -26,25 +30,25 @@ class Deadline:
         self._start = time.monotonic()
         self._logged = math.inf if quiet else self._start
         self.reason = ""  # why the call last had to wait for more than an answer
-        self.abandoned = False  # the caller was interrupted: whatever works for it is to stop
+        self.abandoned = False  # the caller was interrupted: threads that work for it must stop
 
     @property
     def waited(self) -> float:
         return time.monotonic() - self._start
 
     @property
-    def tick(self) -> float:
+    def interval(self) -> float:
         """How long to sleep before the next check."""
-        return min(max(self._timeout - self.waited, 0.005), _TICK)
-
-    def abandon(self) -> None:
-        self.abandoned = True
+        return min(max(self._timeout - self.waited, _SHORTEST_SLEEP), _CHECK_EVERY)
 
     def check(self, reason: str | Callable[[], str], *, answer_due: bool = False) -> None:
-        """Call this while waiting. If only an `answer_due`, a short timeout lets it arrive."""
+        """Call this while waiting. It raises if the wait must end.
+
+        `answer_due` says that only a shard's answer is missing, which even `timeout=0` waits for.
+        """
         if self.abandoned or self._stopped():
             raise ReplayError("the client was closed")
-        expired = self.waited >= self._timeout + _ANSWER_GRACE * answer_due
+        expired = self.waited >= self._timeout + (_ANSWER_GRACE if answer_due else 0)
         if isinstance(reason, str) and not answer_due:
             self.reason = reason
         if expired or time.monotonic() - self._logged >= LOG_EVERY:
@@ -60,7 +64,7 @@ class Deadline:
         if None in times:
             return
         silent = time.monotonic() - max(self._start, *filter(None, times))
-        who = ", ".join(map(str, shards[:8]))
+        who = ", ".join(map(str, shards[:MOST_NAMED]))
         why = f"{consequence} ({shards[0].last_error})"
         if silent >= self.connect_timeout:
             raise UnavailableError(f"no answer from {who} for {self.connect_timeout:g} s{why}")

@@ -14,25 +14,26 @@ from typing import Generic, TypeVar
 from replay_client.session.deadline import Deadline
 
 Result = TypeVar("Result")
-_WAKE_EVERY = 0.1  # a signal that another thread received does not end the main thread's wait
+# Seconds. Waits must wake by themselves, since a signal that lands on another thread ends none.
+_WAKE_EVERY = 0.1
 
 
 def on_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-class Bell:
+class Notifier:
     """Wakes the threads that wait for a change. It takes no lock."""
 
     def __init__(self) -> None:
         self._waiters: set[queue.SimpleQueue[None]] = set()
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         for waiter in self._waiters.copy():
             waiter.put(None)
 
     def wait(self, done: Callable[[], object], timeout: float) -> None:
-        """Until the next ring, unless `done` already."""
+        """Until the next `notify`, unless `done` is true already."""
         waiter: queue.SimpleQueue[None] = queue.SimpleQueue()
         try:
             self._waiters.add(waiter)
@@ -67,18 +68,18 @@ class Task(Generic[Result]):
 
     def result(self) -> Result:
         if self._errors:
-            # Popped, or the error's traceback would keep it, and gRPC's calls, until exit.
+            # Popped, or a cycle through the error's traceback would keep calls alive until exit.
             raise self._errors.pop()
         return self._result
 
 
-def shielded(work: Callable[[], Result], deadline: Deadline) -> Result:
-    """Does `work` off the main thread.
+def off_main_thread(work: Callable[[], Result], deadline: Deadline) -> Result:
+    """Does `work` where no Ctrl-C can interrupt it, and waits for the result.
 
     A KeyboardInterrupt inside gRPC's Python code can spoil its count of a channel's calls. Then
     nothing serves that channel any more, and even closing it waits for ever.
 
-    The work outlives an interrupted caller, so it must heed `deadline.abandoned`.
+    The work outlives an interrupted caller, so it must stop once `deadline.abandoned` is set.
     """
     if not on_main_thread():
         return work()
@@ -89,7 +90,7 @@ def shielded(work: Callable[[], Result], deadline: Deadline) -> Result:
         while not task.wait():
             pass
     except BaseException:
-        deadline.abandon()
+        deadline.abandoned = True
         raise
     return task.result()
 

@@ -6,37 +6,21 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
-from replay_client.session.interrupts import Task, on_main_thread, shielded, start_thread
-from replay_client.session.sender import Sender
+from replay_client.session.interrupts import Task, off_main_thread, on_main_thread, start_thread
+from replay_client.session.link import TableLink
 from replay_client.session.shard import Shard, log
-from replay_client.session.stream import Stream
+from replay_client.session.worker import Worker
 from replay_common.connection import Access
 from replay_common.errors import ReplayError
 
-HURRIED_FLUSH = 5.0  # seconds, for a close that must not keep the program waiting
-
-
-class TableLink(Protocol):
-    """A client's side of one table."""
-
-    @property
-    def streams(self) -> list[Stream]: ...
-
-    def alert(self) -> None:
-        """Has the next call check the session, which hot paths otherwise skip."""
-
-    def tick(self) -> bool:
-        """Sends what has waited long enough. Whether some is still waiting."""
-
-    def flush(self, deadline: Deadline, closing: bool) -> None: ...
-
+BRIEF_FLUSH = 5.0  # seconds, for a close that must not keep the program waiting
+_MOST_ERRORS = 100  # that are kept for the next call to raise
 
 Link = TypeVar("Link", bound=TableLink)
-
 
 _sessions: set[weakref.ref["Session[Any]"]] = set()  # unlike a WeakSet, it is copied in one step
 
@@ -50,14 +34,14 @@ def addresses_in_use() -> set[str]:
 
 
 class Session(Generic[Link]):
-    sender: Sender  # once connected
+    worker: Worker  # once connected
 
     def __init__(self, addresses: list[str], access: Access, owner: object) -> None:
         self.addresses, self.access = addresses, access
         self._connecting = threading.Lock()
         self._cluster: Cluster | None = None
-        self._troubles: collections.deque[ReplayError] = collections.deque(maxlen=100)
-        self.links: dict[str, Link] = {}
+        self._errors: collections.deque[ReplayError] = collections.deque(maxlen=_MOST_ERRORS)
+        self.links: dict[str, Link] = {}  # replaced, never changed: other threads iterate over it
         self.pid = os.getpid()
         self.closed = self._closing = False
         _sessions.add(weakref.ref(self, _sessions.discard))
@@ -73,7 +57,7 @@ class Session(Generic[Link]):
     def cluster(self, deadline: Deadline) -> Cluster:
         self.check()
         while self._cluster is None:
-            shielded(lambda: self._connect(deadline), deadline)
+            off_main_thread(lambda: self._connect(deadline), deadline)
             self.check()
         return self._cluster
 
@@ -81,14 +65,16 @@ class Session(Generic[Link]):
         found = Cluster(self.addresses, self.access, deadline)
         with self._connecting:
             if self._cluster is None and not self.closed:
-                self.sender = Sender(self._tick, self.report)
+                self.worker = Worker(self._tick, self.report)
                 # Unlike atexit, this also runs when a multiprocessing child returns.
                 self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=10)
                 self._cluster = found
         if self._cluster is not found:  # another thread was quicker
             found.close()
 
-    def link(self, table: str, make: Callable[[Cluster], Link], deadline: Deadline) -> Link:
+    def link(
+        self, table: str, make: Callable[[Self, Cluster, str], Link], deadline: Deadline
+    ) -> Link:
         cluster = self.cluster(deadline)
         cluster.table(table, deadline)
 
@@ -96,31 +82,33 @@ class Session(Generic[Link]):
             if self._closing:
                 raise ReplayError("the client was closed")
             if table not in self.links:
-                self.links = {**self.links, table: make(cluster)}  # others may be iterating
+                self.links = {**self.links, table: make(self, cluster, table)}
 
         if self._closing or table not in self.links:
-            self.sender.run(add)
+            self.worker.run(add)
         return self.links[table]
 
     def _tick(self) -> bool:
-        return bool([link for link in self.links.values() if link.tick()])
+        waiting = [link.tick() for link in self.links.values()]
+        return any(waiting)
 
-    def report(self, trouble: ReplayError) -> None:
+    def report(self, error: ReplayError) -> None:
         """Has the client's next call raise this."""
-        self._troubles.append(trouble)
+        self._errors.append(error)
         self.alert()
 
     def alert(self) -> None:
+        """Has the next call on each table `check` the session, which hot paths otherwise skip."""
         for link in self.links.values():
-            link.alert()
+            link.needs_check = True
 
     def check(self) -> None:
         if self.pid != os.getpid():
             raise ReplayError("a writer or an iterator can't cross a fork: make it in the child")
         if self.closed:
             raise ReplayError("the client was closed")
-        if self._troubles:
-            first, *others = [self._troubles.popleft() for _ in range(len(self._troubles))]
+        if self._errors:
+            first, *others = [self._errors.popleft() for _ in range(len(self._errors))]
             for other in others:
                 first.add_note(f"Also: {other}")
             raise first
@@ -140,12 +128,12 @@ class Session(Generic[Link]):
                 self.closed = True
                 return
         try:
-            self.sender.run(self.alert)  # also waits for a link that is being added
+            self.worker.run(self.alert)  # also waits for a link that is being added
             self.flush(self.deadline(timeout), closing=True)
         except Exception:
-            self.sender.run(self._disconnect)
+            self.worker.run(self._disconnect)
             raise
-        self.sender.run(self._disconnect)
+        self.worker.run(self._disconnect)
 
     def close_or_log(self, timeout: float | None = None) -> None:
         try:
@@ -154,18 +142,18 @@ class Session(Generic[Link]):
             log.error("while closing: %s", error)
 
     def _exit(self) -> None:
-        self.close_or_log(HURRIED_FLUSH if self._closing else None)
+        self.close_or_log(BRIEF_FLUSH if self._closing else None)
 
     def _close_dropped(self) -> None:
-        """The collector may call this on any thread, so the sender does the work."""
+        """The garbage collector may call this on any thread, so the worker does the closing."""
         if self.closed or self._cluster is None or self.pid != os.getpid():
             self.closed = True
             return
         task = Task(self.close_or_log)
-        self.sender.post(task.run)
-        # The client's threads and gRPC's are all daemons, and would wait for themselves.
+        self.worker.post(task.run)
+        # A daemon may be one of the client's own threads, which the closing waits for.
         may_wait = on_main_thread() or not threading.current_thread().daemon
-        if may_wait and not task.wait(HURRIED_FLUSH):
+        if may_wait and not task.wait(BRIEF_FLUSH):
             log.warning("a client was dropped with writes unconfirmed; it goes on sending them")
 
     def _disconnect(self) -> None:
@@ -174,11 +162,11 @@ class Session(Generic[Link]):
         self.closed = True
         self.alert()
         self._at_exit.cancel()
-        self.sender.stop()
+        self.worker.stop()
         streams = [stream for link in self.links.values() for stream in link.streams]
         for stream in streams:
             stream.close()
-        # With no new threads, a channel may have none to end its calls, and never finish closing.
+        # If no thread can start, a connection may have none to end its calls, and never close.
         if start_thread(lambda: None):
             self._cluster.close()
         for stream in streams:

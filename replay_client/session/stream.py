@@ -9,7 +9,7 @@ from typing import Any
 
 from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
-from replay_client.session.interrupts import Bell
+from replay_client.session.interrupts import Notifier
 from replay_client.session.shard import Shard
 from replay_client.transport.connection import NoAnswerError, Responses
 from replay_common.errors import InvalidInputError, ReplayError
@@ -26,9 +26,8 @@ _Outgoing = queue.SimpleQueue[bytes | None]  # what feeds a call; None ends it
 @dataclass(slots=True, eq=False)
 class Request:
     payload: bytes
-    # What to send again if the connection breaks first, and how many steps or updates it holds.
-    lasting: bytes
-    count: int
+    resend: bytes  # what to send if the connection breaks first: the payload without any draw
+    count: int  # of steps or priority updates
     # Called once, on the stream's thread: with the response, or with None if the connection broke.
     answer: Callable[[Any], None] | None = None
 
@@ -41,7 +40,7 @@ def refusal_error(refusal: pb.Refusal, prefix: str = "") -> ReplayError:
 class Stream:
     """Requests are answered in order, and kept until they are.
 
-    The main thread may `wait` and read. All else is for the sender's jobs.
+    The main thread may `wait` and read. All else is for the worker's jobs.
     """
 
     def __init__(
@@ -53,41 +52,43 @@ class Stream:
         report: Callable[[pb.Refusal], None],
     ) -> None:
         self._cluster, self.shard, self._method, self._report = cluster, shard, method, report
+        opening.open.place.CopyFrom(pb.Place(index=shard.index, shards=len(cluster.shards)))
         self._opening = opening.SerializeToString()
         self._lock = threading.Lock()
-        self._changed = Bell()
+        self._changed = Notifier()
         self._pending: collections.deque[Request] = collections.deque()
         self._outgoing: _Outgoing | None = None
         self._closed = threading.Event()
-        self.sent = self._answered = self._bytes = self.unconfirmed = 0
-        self.last_write = 0  # how many requests were sent, up to the last that must not be lost
+        self.sent = self._answered = 0  # requests
+        self._last_write = 0  # the value of `sent` after the last request that must not be lost
+        self.unconfirmed = self._bytes = 0  # the counts and sizes of the pending requests
         self._call: Responses | None = None
-        self.fault: ReplayError | None = None  # why the shard turns this stream away
+        self.fault: ReplayError | None = None  # why the shard refuses this stream
         # Dialled now, since a call needs threads, which Python may refuse once the program ends.
         self._thread = threading.Thread(
             target=self._run, args=[self._dial()], name=f"replay {method}", daemon=True
         )
         self._thread.start()
 
-    @property
-    def full(self) -> bool:
-        return self._bytes > _BACKLOG_BYTES
+    def has_room(self) -> bool:
+        return self._bytes <= _BACKLOG_BYTES
 
     def send(self, request: Request) -> None:
-        """Never blocks: callers wait while the stream is `full`."""
+        """Never blocks: callers wait until the stream `has_room`."""
         with self._lock:
             self._pending.append(request)
             self.sent += 1
-            if request.lasting:
-                self.last_write = self.sent
+            if request.resend:
+                self._last_write = self.sent
             self.unconfirmed += request.count
-            self._bytes += len(request.lasting) + _REQUEST_OVERHEAD
+            self._bytes += len(request.resend) + _REQUEST_OVERHEAD
             if self._outgoing is not None:
                 self._outgoing.put(request.payload)
 
-    def confirmed(self, sent: int) -> bool:
-        """Whether the first `sent` requests are."""
-        return self._answered >= sent
+    def confirmation(self) -> Callable[[], bool]:
+        """A test of whether the shard has confirmed all that was written before this call."""
+        last_write = self._last_write
+        return lambda: self._answered >= last_write
 
     def wait(
         self,
@@ -97,14 +98,16 @@ class Stream:
         unit: str,
         among: Sequence["Stream"] = (),
     ) -> None:
-        """If the shard stays silent, the error counts what is unconfirmed `among` these."""
+        """Until `done`. If the shard stays silent, the error says how many `unit` are unconfirmed
+        on this stream, or `among` several.
+        """
         while not done():
             if self.fault:
                 raise self.fault
             unconfirmed = sum(stream.unconfirmed for stream in among or [self])
             deadline.check_silent([self.shard], f": {unconfirmed:,} {unit} are unconfirmed")
             deadline.check(why)
-            self._changed.wait(done, deadline.tick)
+            self._changed.wait(done, deadline.interval)
 
     def close(self) -> None:
         self._closed.set()
@@ -146,13 +149,13 @@ class Stream:
                 self.fault = error.with_traceback(None)  # which would keep the call alive
             self.shard.open_streams.discard(call)
             outgoing.put(None)
-            self._broke()
+            self._disconnected()
             self._closed.wait(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
             outgoing = self._dial()
 
     def _opened(self, call: Responses, spec: pb.TableSpec, outgoing: _Outgoing) -> None:
-        self._cluster.adopt(spec)
+        self._cluster.update_spec(spec)
         self.fault = None
         self.shard.open_streams.add(call)
         self.shard.mark_up()
@@ -171,14 +174,14 @@ class Stream:
             self._pending.popleft()
             self._answered += 1
             self.unconfirmed -= request.count
-            self._bytes -= len(request.lasting) + _REQUEST_OVERHEAD
-        self._changed.ring()
+            self._bytes -= len(request.resend) + _REQUEST_OVERHEAD
+        self._changed.notify()
 
-    def _broke(self) -> None:
+    def _disconnected(self) -> None:
         with self._lock:
             self._outgoing = self._call = None
             for request in self._pending:
                 if request.answer is not None:
                     request.answer(None)
-                request.payload, request.answer = request.lasting, None
-        self._changed.ring()
+                request.payload, request.answer = request.resend, None
+        self._changed.notify()

@@ -21,19 +21,19 @@ _EPISODE_KEYS = ("obs", "action", "reward", "terminated", "truncated")
 
 def insert_batch(outbox: Outbox, batch: Any, priorities: Any) -> None:
     def checked(schema: Schema) -> tuple[list[Array], Array | None]:
-        count = _leading(schema.parts["item"], batch)
+        count = _batch_length(schema.parts["item"], batch)
         columns = [as_rows(array) for array in flatten(schema.parts["item"], batch, (count,))]
         if priorities is None:
             return columns, None
         return columns, checked_priorities(priorities, count, "items", outbox.spec.max_priority)
 
-    schema = outbox.declaration.known(episodic=False)
+    schema = outbox.declaration.existing(episodic=False)
     if schema is None:
         proposal = Schema({"item": infer(batch, "item", batched=True)})
         if not len(checked(proposal)[0][0]):
             return  # an empty batch fixes no schema
-        schema = outbox.declaration.settle(False, lambda: proposal)
-        for path in _lists_of_alike(schema.parts["item"]):
+        schema = outbox.declaration.declare(False, lambda: proposal)
+        for path in _lists_like_rows(schema.parts["item"]):
             log.warning(
                 "%s is a list, so each of its entries is a field, with the batch along its first "
                 "axis. If they are rows, stack them. If they are fields, a tuple says so",
@@ -62,11 +62,8 @@ def insert_episode(outbox: Outbox, episode: Any, priorities: Any) -> None:
         )
     if spec.traits.whole_episodes and count > (least := spec.share(spec.shards - 1)):
         raise spec.too_long(count, f"a capacity of {least:,} steps")
-    magnitudes = (
-        None
-        if priorities is None
-        else checked_priorities(priorities, count, "steps", spec.max_priority)
-    )
+    if priorities is not None:
+        priorities = checked_priorities(priorities, count, "steps", spec.max_priority)
     names = [
         name for name in ("obs", "action", "reward", "extras") if episode.get(name) is not None
     ]
@@ -87,11 +84,11 @@ def insert_episode(outbox: Outbox, episode: Any, priorities: Any) -> None:
         checked(schema)
         return schema
 
-    schema = outbox.declaration.settle(True, propose)
+    schema = outbox.declaration.declare(True, propose)
     columns, split = checked(schema), schema.obs_fields
-    name = outbox.new_environments(1) << 32
+    name = outbox.new_episode_names(1)[0]
     run = np.array([(0, name, 0, count, ended[-1] or TRUNCATED)], RUN)
-    _send(outbox, Steps(count, columns[:split], columns[split:], run, magnitudes))
+    _send(outbox, Steps(count, columns[:split], columns[split:], run, priorities))
 
 
 def _stacked(value: Any, path: str, rows: int, depth: int = 0) -> Any:
@@ -113,17 +110,18 @@ def _stacked(value: Any, path: str, rows: int, depth: int = 0) -> Any:
     )
 
 
-def _lists_of_alike(nest: Nest) -> Iterator[str]:
+def _lists_like_rows(nest: Nest) -> Iterator[str]:
+    """The paths of lists whose entries are all alike, which the user may have meant as rows."""
     if isinstance(nest, Branch):
         shapes = {tuple((f.dtype, f.shape) for f in fields_of(child)) for child in nest.children}
         if nest.kind == "list" and len(nest.children) > 1 and len(shapes) == 1:
             yield nest.path
         else:
             for child in nest.children:
-                yield from _lists_of_alike(child)
+                yield from _lists_like_rows(child)
 
 
-def _leading(nest: Nest, batch: Any) -> int:
+def _batch_length(nest: Nest, batch: Any) -> int:
     paths: dict[int, str] = {}  # by their number of rows
     for field, leaf in leaves(nest, batch):
         shape = as_array(leaf, field.path).shape
@@ -165,5 +163,6 @@ def _piece(steps: Steps, start: int, stop: int) -> Steps:
     if steps.runs is not None:
         piece.runs = steps.runs.copy()
         piece.runs["start"], piece.runs["length"] = start, piece.count
-        piece.runs["ending"] *= stop == steps.count
+        if stop < steps.count:
+            piece.runs["ending"] = 0
     return piece

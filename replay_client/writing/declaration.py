@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from replay_client.session.cluster import Cluster
-from replay_client.session.deadline import Deadline
+from replay_client.session.link import TableLink
 from replay_common.errors import InvalidInputError
 from replay_common.schema import Schema
 from replay_common.wire import replay_pb2 as pb
@@ -11,28 +10,26 @@ from replay_common.wire.schemas import read_schema, write_schema
 
 
 class Declaration:
-    """`agreed` hears of the schema before any caller does, with the first shard to write to."""
+    """Calls `agreed` with the schema and this actor's turn, before any caller gets the schema.
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        table: str,
-        deadline: Callable[[], Deadline],
-        agreed: Callable[[Schema, int], None],
-    ) -> None:
-        self._cluster, self._table, self._deadline, self._agreed = cluster, table, deadline, agreed
+    The turn picks the first shard to write to, so that short-lived actors spread their steps.
+    """
+
+    def __init__(self, link: TableLink, agreed: Callable[[Schema, int], None]) -> None:
+        self._cluster, self._table, self._deadline = link.cluster, link.table, link.session.deadline
+        self._agreed = agreed
         self._schema: Schema | None = None
         self._turn: int | None = None
 
-    def known(self, episodic: bool) -> Schema | None:
-        """The table's schema, if any shard has one yet. It must be of this kind."""
+    def existing(self, episodic: bool) -> Schema | None:
+        """The table's schema, if any shard has one yet. Raises unless it matches `episodic`."""
         if self._schema is None:
             request = pb.DeclareRequest(table=self._table, take_turn=self._turn is None)
             replies = self._cluster.ask("Declare", request, self._deadline())
             if self._turn is None:
                 self._turn = replies[min(replies)].turn
             for reply in replies.values():
-                self._hear(reply)
+                self._learn(reply)
         if self._schema is not None and self._schema.episodic != episodic:
             holds, calls = "plain items", "insert or insert_batch"
             if self._schema.episodic:
@@ -42,17 +39,17 @@ class Declaration:
             )
         return self._schema
 
-    def settle(self, episodic: bool, propose: Callable[[], Schema]) -> Schema:
+    def declare(self, episodic: bool, propose: Callable[[], Schema]) -> Schema:
         """The table's schema. If it has none, `propose` checks the first value and gives one."""
-        while (schema := self.known(episodic)) is None:
+        while (schema := self.existing(episodic)) is None:
             proposal = propose()
             self._cluster.tables[self._table].check_schema(proposal)
             request = pb.DeclareRequest(table=self._table, proposal=write_schema(proposal))
             decider = self._cluster.shards[:1]
-            self._hear(self._cluster.ask("Declare", request, self._deadline(), decider)[0])
+            self._learn(self._cluster.ask("Declare", request, self._deadline(), decider)[0])
         return schema
 
-    def _hear(self, reply: pb.DeclareResponse) -> None:
+    def _learn(self, reply: pb.DeclareResponse) -> None:
         if self._schema is None and reply.HasField("schema"):
             schema = read_schema(reply.schema)
             self._agreed(schema, self._turn or 0)

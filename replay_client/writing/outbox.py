@@ -1,71 +1,56 @@
-"""Where an actor's calls for one table leave their records, and wait if there are too many."""
+"""Where an actor's calls for one table leave their entries, and wait if there are too many."""
 
 import functools
 import threading
 import time
 import weakref
 
+import numpy as np
+
 from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
+from replay_client.session.link import TableLink
 from replay_client.session.session import Session
-from replay_client.session.stream import Stream, refusal_error
+from replay_client.session.stream import refusal_error
+from replay_client.writing.builder import CLOSE, EVENT, Apply, BulkBuilder, Entry, StepBuilder
+from replay_client.writing.dealer import Dealer
 from replay_client.writing.declaration import Declaration
-from replay_client.writing.lanes import Lanes
 from replay_client.writing.pieces import chunk_rows, request_steps
-from replay_client.writing.records import CLOSE, EVENT, Apply, Record, Source
-from replay_client.writing.sealer import Loose, Sealer
+from replay_client.writing.stamper import Stamper
 from replay_common import limits
+from replay_common.arrays import Array
 from replay_common.errors import ReplayError
 from replay_common.fields import Copier
 from replay_common.priorities import checked_priorities
 from replay_common.schema import Schema
-from replay_common.settings import TableSpec
 from replay_common.steps import Steps
 from replay_common.wire import replay_pb2 as pb
 
 _CHUNK_LINGER = 1.5  # seconds that steps wait for enough others to compress well
+_NAME_BITS = 32  # an episode's name is its environment's number, then a count, of so many bits each
 
 
-class Outbox:
+class Outbox(TableLink):
     def __init__(self, session: "Session[Outbox]", cluster: Cluster, table: str) -> None:
-        self._session, self._sender, self._cluster = session, session.sender, cluster
-        self._table = table
+        super().__init__(session, cluster, table)
         self.schema: Schema | None = None
-        self.pack_item: Copier | None = None
-        self.streams: list[Stream] = []
-        self.attention = self._closed = False
+        self.copy_item: Copier | None = None
         self.request_steps = 1
         self.declaration = Declaration(
-            cluster,
-            table,
-            session.deadline,
-            lambda schema, turn: self._sender.run(lambda: self._open(schema, turn)),
+            self, lambda schema, turn: self._worker.run(lambda: self._open(schema, turn))
         )
-        self._records: list[Record] = []
-        # These only tell when to seal, so an interrupt that leaves them wrong loses nothing.
-        self._staged, self._checkpoint_at, self._staged_since = 0, 0, 0.0
+        # These only tell when to send, so an interrupt that leaves them wrong loses nothing.
+        self._unsent_steps, self._unsent_since = 0, 0.0
+        self._schedule_at = 0  # the number of unsent steps at which `commit` calls `_schedule`
         self._writers_lock = threading.Lock()
         self._environments = 0
-        self._widths: dict[Source, int] = {}  # of the writers that have begun and not closed
+        self._widths: dict[StepBuilder, int] = {}  # of the writers that have begun and not closed
         self._lagging: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
-    @property
-    def spec(self) -> TableSpec:
-        return self._cluster.tables[self._table]
-
-    def alert(self) -> None:
-        self.attention = True
-
-    def attend(self) -> None:
-        """Call this, if `attention` is set, before taking any steps."""
-        try:
-            self.attention = False
-            self._session.check()
-            if self.schema is not None:
-                self._lanes.wait_for_room(self._session.deadline(), by_ratio=True)
-        except BaseException:
-            self.attention = True
-            raise
+    def _check(self) -> None:
+        super()._check()
+        if self.schema is not None:
+            self._dealer.wait_for_room(self.session.deadline(), by_ratio=True)
 
     def _open(self, schema: Schema, turn: int) -> None:
         if self.schema is not None:  # another thread was quicker
@@ -74,28 +59,28 @@ class Outbox:
             raise ReplayError("the client was closed")
         self._chunk_rows = chunk_rows(schema, self.spec)
         self.request_steps = request_steps(schema, self.spec)
-        self._lanes = Lanes(self._cluster, self._table, schema, turn, self._refused)
-        self.streams = self._lanes.streams
-        self._loose = Loose(schema)
-        self.items_id = id(self._loose)
-        self._sealer = Sealer(self._lanes, self._loose, self.spec.traits.prioritized)
+        self._dealer = Dealer(self.cluster, self.table, schema, turn, self._refused)
+        self.streams = self._dealer.streams
+        self._bulk = BulkBuilder(schema)
+        self.bulk_id = id(self._bulk)
+        self._stamper = Stamper(self._dealer, self._bulk, self.spec.traits.prioritized)
         if not schema.episodic:
-            self.pack_item = schema.parts["item"].copier()
+            self.copy_item = schema.parts["item"].copier()
         self.schema = schema  # last, since callers take it to mean that all else is there
 
     def _refused(self, refusal: pb.Refusal) -> None:
         lost = f"{refusal.steps:,} steps written earlier were not stored: " if refusal.steps else ""
-        self._session.report(refusal_error(refusal, lost))
+        self.session.report(refusal_error(refusal, lost))
 
-    def new_environments(self, count: int) -> int:
-        """The first of `count` numbers that no other writer here has."""
+    def new_episode_names(self, count: int) -> Array:
+        """A name for each of `count` new environments. Each names its episodes by counting up."""
         with self._writers_lock:
-            first = self._environments if self._environments + count <= 2**32 else 0
+            first = self._environments if self._environments + count <= 2**_NAME_BITS else 0
             self._environments = first + count
-            return first
+        return np.arange(first, first + count, dtype=np.uint64) << np.uint64(_NAME_BITS)
 
     def reserve_lag(self, writer: object, steps: int) -> None:
-        """One request lists the steps that await a priority, for all the writers together."""
+        """The limit is on all writers together, since one request lists all the awaited steps."""
         with self._writers_lock:
             what = "priority_lag times num_envs, over this actor's writers for the table"
             limits.within(what, steps + sum(self._lagging.values()), limits.MAX_AWAITED_STEPS)
@@ -106,73 +91,72 @@ class Outbox:
             return abs(priority)
         return float(checked_priorities(priority, None, "step", self.spec.max_priority)[0])
 
-    def commit(self, record: Record, steps: int = 1) -> None:
-        self._records.append(record)  # from here on, the call has taken effect
-        self._staged += steps
-        if self._staged >= self._checkpoint_at or self._closed:
-            self._checkpoint(record)
+    def commit(self, entry: Entry, steps: int = 1) -> None:
+        self._unsent.append(entry)  # from here on, the call has taken effect
+        self._unsent_steps += steps
+        if self._unsent_steps >= self._schedule_at or self._closed:
+            self._schedule(entry)
 
-    def commit_event(self, source: Source, apply: Apply, steps: int = 0) -> None:
-        self.commit((EVENT, source, steps, apply), steps)
+    def commit_event(self, builder: StepBuilder, apply: Apply, steps: int = 0) -> None:
+        self.commit((EVENT, builder, steps, apply), steps)
 
     def commit_steps(self, steps: Steps) -> None:
         """Items, or one run, in memory that nobody else holds."""
-        self.commit_event(self._loose, functools.partial(self._loose.add, steps), steps.count)
+        self.commit_event(self._bulk, functools.partial(self._bulk.add, steps), steps.count)
 
     def truncate(self, names: list[int]) -> None:
-        self._post((EVENT, self._loose, 0, lambda stamp: names))
+        self._post((EVENT, self._bulk, 0, lambda stamp: names))
 
-    def open_source(self, source: Source) -> None:
-        self._widths[source] = source.width
+    def open_builder(self, builder: StepBuilder) -> None:
+        self._widths[builder] = builder.width
 
-    def close_source(self, source: Source) -> None:
-        self._widths.pop(source, None)
-        self._post((CLOSE, source))
+    def close_builder(self, builder: StepBuilder) -> None:
+        self._widths.pop(builder, None)
+        self._post((CLOSE, builder))
 
-    def _post(self, record: Record) -> None:
+    def _post(self, entry: Entry) -> None:
         """Neither waits nor raises nor takes a lock, so a finalizer may call it."""
-        self._records.append(record)
-        self._sender.wake()
+        self._unsent.append(entry)
+        self._worker.wake()
 
     def make_room(self) -> None:
         """Call this between the pieces of one call, since a request has one run of an episode."""
-        self._sender.run(self._seal)
+        self._worker.run(self._send)
         # Not by the ratio: the caller may be the thread that has to draw.
-        self._lanes.wait_for_room(self._session.deadline(), by_ratio=False)
+        self._dealer.wait_for_room(self.session.deadline(), by_ratio=False)
 
-    def _checkpoint(self, record: Record) -> None:
-        """Comes at the first record after a seal, and when a request is full."""
-        if self._closed:  # by another thread, during this call
-            if self._sender.run(lambda: any(each is record for each in self._records)):
-                raise ReplayError("the client was closed")
-        elif self._staged >= self.request_steps:
-            self._sender.run(self._seal)
+    def _schedule(self, entry: Entry) -> None:
+        """Runs for the first entry after a send, and when a request is full."""
+        if self._closed:
+            self._refuse_if_late(entry)
+        elif self._unsent_steps >= self.request_steps:
+            self._worker.run(self._send)
         else:
-            self._checkpoint_at, self._staged_since = self.request_steps, time.monotonic()
-            self._sender.wake()
+            self._schedule_at, self._unsent_since = self.request_steps, time.monotonic()
+            self._worker.wake()
 
-    def _seal(self, closing: bool = False) -> None:
+    def _send(self, closing: bool = False) -> None:
         if self._closed:
             return
-        self._closed, self._staged, self._checkpoint_at = closing, 0, 0
+        self._unsent_steps = self._schedule_at = 0
+        entries = self._take_unsent(closing)
         if self.schema is not None:
-            records = self._records[:]
-            del self._records[: len(records)]
-            self._sealer.seal(records, closing)
-            if self._lanes.blocking(by_ratio=True):
-                self.attention = True
+            self._stamper.send(entries, closing)
+            if self._dealer.stream_without_room(by_ratio=True):
+                self.needs_check = True
 
     def tick(self) -> bool:
-        if self._closed or not self._records:
-            self._checkpoint_at = 0
+        if self._closed or not self._unsent:
+            self._schedule_at = 0
             return False
-        too_few = 0 < self._staged < self._chunk_rows * max(sum(self._widths.copy().values()), 1)
-        if too_few and time.monotonic() < self._staged_since + _CHUNK_LINGER:
+        full_chunks = self._chunk_rows * max(sum(self._widths.copy().values()), 1)
+        may_linger = time.monotonic() < self._unsent_since + _CHUNK_LINGER
+        if may_linger and 0 < self._unsent_steps < full_chunks:
             return True
-        self._seal()
+        self._send()
         return False
 
     def flush(self, deadline: Deadline, closing: bool) -> None:
-        self._sender.run(lambda: self._seal(closing))
+        self._worker.run(lambda: self._send(closing))
         if self.schema is not None:
-            self._lanes.wait_for_confirmation(deadline)
+            self._dealer.wait_for_confirmation(deadline)

@@ -8,6 +8,7 @@ from replay_common.settings import TableSpec
 from replay_common.steps import Steps
 
 _USUAL_BYTES = limits.MIB
+_USUAL_BYTES_TO_PACK = 4 * limits.MIB  # more, since they shrink before they are sent
 _USUAL_STEPS = 16_384
 _MOST_BYTES = 64 * limits.MIB  # unless one step is larger
 
@@ -19,9 +20,9 @@ def chunk_rows(schema: Schema, spec: TableSpec) -> int:
 
 def request_steps(schema: Schema, spec: TableSpec) -> int:
     """How many steps fill a request. One call can add more than that."""
-    room = _USUAL_BYTES * (4 if chunk_rows(schema, spec) else 1)
+    room = _USUAL_BYTES_TO_PACK if chunk_rows(schema, spec) else _USUAL_BYTES
     steps = min(room / max(schema.row_bytes, 1), _USUAL_STEPS)
-    if spec.ratio:  # a shard lets a whole request in, however large
+    if spec.ratio:  # a shard takes a request whole, so keep it to half of the tolerance
         steps = min(steps, spec.tolerance / spec.samples_per_insert / 2)
     return max(int(steps), 1)
 

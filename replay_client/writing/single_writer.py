@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from replay_client.writing.outbox import Outbox
-from replay_client.writing.records import (
+from replay_client.writing.builder import (
     ENDING,
     FIELDS,
     NO_PRIORITY,
     PRIORITY,
-    Drained,
-    Record,
-    Source,
+    BuiltSteps,
+    Entry,
+    StepBuilder,
 )
+from replay_client.writing.outbox import Outbox
 from replay_client.writing.writer import Writer, endings, flags
-from replay_common.arrays import Array, joined_rows
+from replay_common.arrays import Array
 from replay_common.errors import InvalidInputError
 from replay_common.schema import Schema
 from replay_common.steps import RUN, TERMINATED, TRUNCATED, Steps
@@ -33,7 +33,7 @@ class SingleWriter(Writer):
 
     def reset(self, obs: Any, mask: Any = None) -> None:
         if mask is None or flags(mask, "mask", ()):
-            row = self._packed_obs(obs, replaces_all=True)
+            row = self._copied_obs(obs, replaces_all=True)
             self._open = False
             self._commit_reset(row, _ALL)
             self._open = True
@@ -52,8 +52,8 @@ class SingleWriter(Writer):
         final_obs: Any = None,
     ) -> None:
         outbox = self._outbox
-        if outbox.attention:
-            outbox.attend()
+        if outbox.needs_check:
+            outbox.check()
         if not self._open:
             raise InvalidInputError(
                 "no episode is open: call writer.reset(obs) first, and again after each ending"
@@ -66,13 +66,13 @@ class SingleWriter(Writer):
             ending = int(endings(terminated, truncated, ()))
         priority = NO_PRIORITY if priority is None else outbox.magnitude(priority)
         if self._schema is None:
-            self._bind(action, obs, reward, extras)
-        row: list[Any] = [self._source_id, ending, priority]
-        self._pack_obs(obs, row)
-        self._pack_action(action, row)
-        self._pack_reward(reward, row)
+            self._first_step(action, obs, reward, extras)
+        row: list[Any] = [self._builder_id, ending, priority]
+        self._copy_obs(obs, row)
+        self._copy_action(action, row)
+        self._copy_reward(reward, row)
         if extras is not None or self._has_extras:
-            self._pack_extras(extras, row)
+            self._copy_extras(extras, row)
         if ending:
             self._open = False
         outbox.commit(tuple(row))
@@ -80,20 +80,20 @@ class SingleWriter(Writer):
     def _refuse_steps(self) -> None:
         self._open = False
 
-    def _new_source(self, schema: Schema) -> Source:
-        return _SingleSource(schema, self._environment, self._lag)
+    def _new_builder(self, schema: Schema) -> StepBuilder:
+        return _SingleBuilder(schema, int(self._first_names[0]), self._lag)
 
 
-class _SingleSource(Source):
-    def __init__(self, schema: Schema, environment: int, lag: int) -> None:
+class _SingleBuilder(StepBuilder):
+    def __init__(self, schema: Schema, first_name: int, lag: int) -> None:
         super().__init__(schema, 1, lag)
-        self._name = (environment << 32) - 1
+        self._name = first_name - 1  # each reset counts up
         self._stride = FIELDS + len(schema.fields)
-        self._rows: list[Any] = []  # the staged rows, end to end
+        self._rows: list[Any] = []  # the rows, end to end
         self._stamps: list[int] = []
-        self._runs: list[tuple[int, int, int, int, int]] = []  # as RUN
+        self._runs: list[tuple[int, int, int, int, int]] = []  # in the order of RUN's fields
         self._first_obs: list[list[bytes]] = []  # of each run
-        self._obs: list[bytes] = []  # what the next action will answer
+        self._obs: list[bytes] = []  # the observation that the next action acts on
         self._length = 0  # of the open episode
 
     def reset(self, obs: list[bytes], chosen: Array) -> list[int]:
@@ -105,14 +105,14 @@ class _SingleSource(Source):
         length, self._length = self._length, 0
         return [self._name] if length else []
 
-    def stage(self, rows: Iterable[Record], stamp: int) -> int:
+    def add_rows(self, rows: Iterable[Entry], stamp: int) -> int:
         """Only the last row can have an ending, since a reset must come before another."""
         self._rows += itertools.chain.from_iterable(rows)
         count = len(self._rows) // self._stride - len(self._stamps)
         self._stamps += range(stamp, stamp + count)
         last, start = self._rows[-self._stride :], self._length
         if start and self._runs:  # the last run goes on
-            start = self._runs.pop()[2]
+            _, _, start, _, _ = self._runs.pop()
         else:
             self._first_obs.append(self._obs)
         self._runs.append((0, self._name, start, self._length + count - start, last[ENDING]))
@@ -120,20 +120,20 @@ class _SingleSource(Source):
         self._length = 0 if last[ENDING] else self._length + count
         return count
 
-    def drain(self, prioritized: bool) -> Drained | None:
+    def build(self, prioritized: bool) -> BuiltSteps | None:
         if not self._runs:
             return None
         split, columns = self.schema.obs_fields, []
         for number, field in enumerate(self.schema.fields):
             parts = self._rows[FIELDS + number :: self._stride]
-            if number < split:
+            if number < split:  # each run starts with one more observation
                 later, parts, done = parts, [], 0
-                for first, run in zip(self._first_obs, self._runs, strict=True):
-                    parts += [first[number], *later[done : done + run[3]]]
-                    done += run[3]
-            columns.append(joined_rows(parts, len(parts), field.row_bytes))
+                for first, (*_, length, _) in zip(self._first_obs, self._runs, strict=True):
+                    parts += [first[number], *later[done : done + length]]
+                    done += length
+            columns.append(field.rows(parts, len(parts)))
         runs, stamps = np.array(self._runs, RUN), np.array(self._stamps, np.int64)
         steps = Steps(len(stamps), columns[:split], columns[split:], runs, stamps=stamps)
         given = np.array(self._rows[PRIORITY :: self._stride]) if prioritized else None
         self._rows, self._stamps, self._runs, self._first_obs = [], [], [], []
-        return Drained(steps, None if given is None else self._lagged(stamps, given))
+        return BuiltSteps(steps, None if given is None else self._lagged(stamps, given))

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replay_client.writing.builder import BuiltSteps, StepBuilder
 from replay_client.writing.outbox import Outbox
-from replay_client.writing.records import Drained, Source
-from replay_client.writing.writer import Writer, endings, flags, mixed
-from replay_common.arrays import Array, joined_rows
+from replay_client.writing.writer import Writer, endings, flags, merge_rows
+from replay_common.arrays import Array
 from replay_common.errors import InvalidInputError
 from replay_common.priorities import checked_priorities
 from replay_common.schema import Schema
@@ -21,10 +21,10 @@ AUTORESET_MODES = ("next_step", "same_step", "disabled")
 class _Step(NamedTuple):
     """One `step`. Arrays have an entry for each environment, and never change."""
 
-    seen: list[bytes]  # what the next action will answer
+    seen: list[bytes]  # the observations that the next actions act on
     after: list[bytes]  # the same, but with final observations
-    rest: list[bytes]
-    stored: Array  # false where the call was no step
+    rest: list[bytes]  # the other fields
+    stored: Array  # false where the call was a reset, or has no final observation
     endings: Array
     priorities: Array | None
     starting: Array | None  # where `seen` starts an episode
@@ -32,16 +32,12 @@ class _Step(NamedTuple):
 
 
 class _Call(NamedTuple):
-    """A `_Step` in its episodes."""
+    """A `_Step`, and its place in each environment's episode."""
 
-    before: list[bytes]
-    after: list[bytes]
-    rest: list[bytes]
-    stored: Array
+    step: _Step
+    before: list[bytes]  # the observations acted on
     names: Array
     numbers: Array  # of each step in its episode
-    endings: Array
-    priorities: Array | None
     stamp: int
 
 
@@ -56,14 +52,14 @@ class VectorWriter(Writer):
         # Where an episode is open, and where the next call will be the environment's reset.
         self._state = self._nowhere, self._nowhere
 
-    def _new_source(self, schema: Schema) -> Source:
-        self._episodes = _VectorSource(schema, self._environment, self._width, self._lag)
-        return self._episodes
+    def _new_builder(self, schema: Schema) -> StepBuilder:
+        self._vector_builder = _VectorBuilder(schema, self._first_names, self._lag)
+        return self._vector_builder
 
     def reset(self, obs: Any, mask: Any = None) -> None:
-        # A copy, since the sender reads it later.
+        # A copy, since the worker reads it later.
         chosen = ~self._nowhere if mask is None else flags(mask, "mask", self._lead).copy()
-        row = self._packed_obs(obs, replaces_all=bool(chosen.all()))
+        row = self._copied_obs(obs, replaces_all=bool(chosen.all()))
         opened, restarting = self._state
         self._state = opened & ~chosen, restarting & ~chosen
         self._commit_reset(row, chosen)
@@ -83,8 +79,8 @@ class VectorWriter(Writer):
         final_obs: Any = None,
     ) -> None:
         outbox, (stored, restarting) = self._outbox, self._state
-        if outbox.attention:
-            outbox.attend()
+        if outbox.needs_check:
+            outbox.check()
         if not (ready := stored | restarting).all():
             raise InvalidInputError(
                 f"no episode is open in environments {np.flatnonzero(~ready)[:20].tolist()}: call "
@@ -94,27 +90,28 @@ class VectorWriter(Writer):
         ended = ending != 0
         any_ended = bool(ended.any())
         if any_ended or final_obs is not None:
-            final_obs = self._final_source(final_obs, info, ended)
+            final_obs = self._find_final_obs(final_obs, info, ended)
         if priority is not None:
             priority = checked_priorities(
                 priority, self._width, "environments", outbox.spec.max_priority
             )
         if self._schema is None:
-            self._bind(action, obs, reward, extras)
+            self._first_step(action, obs, reward, extras)
         seen: list[bytes] = []
         rest: list[bytes] = []
-        self._pack_obs(obs, seen)
-        self._pack_action(action, rest)
-        self._pack_reward(reward, rest)
+        self._copy_obs(obs, seen)
+        self._copy_action(action, rest)
+        self._copy_reward(reward, rest)
         if extras is not None or self._has_extras:
-            self._pack_extras(extras, rest)
-        after, truncating = seen, None
+            self._copy_extras(extras, rest)
+        after, truncating, fields = seen, None, self._vector_builder.schema.fields
         if any_ended and final_obs is False:
-            after = mixed(ended, [bytes(len(field)) for field in seen], seen)
+            # A terminated step gets zeros. A truncated one is useless without its observation.
+            after = merge_rows(fields, ended, [bytes(len(field)) for field in seen], seen)
             stored = ~ended | (ending & TERMINATED != 0)
             truncating = ~stored
         elif any_ended and final_obs is not None:
-            after = mixed(ended, self._final_rows(final_obs, ended, seen), seen)
+            after = merge_rows(fields, ended, self._final_rows(final_obs, ended, seen), seen)
 
         state, starting = self._state, None
         if self._mode == "same_step":
@@ -124,10 +121,12 @@ class VectorWriter(Writer):
             state = ~ended, ended if self._mode == "next_step" else restarting
             self._refuse_steps()
         step = _Step(seen, after, rest, stored, ending, priority, starting, truncating)
-        outbox.commit_event(self._episodes, partial(self._episodes.add, step), self._width)
+        outbox.commit_event(
+            self._vector_builder, partial(self._vector_builder.add, step), self._width
+        )
         self._state = state
 
-    def _final_source(self, given: Any, info: Any, ended: Array) -> Any:
+    def _find_final_obs(self, given: Any, info: Any, ended: Array) -> Any:
         if given is None and isinstance(info, Mapping):
             given = info.get("final_obs")
         if self._mode != "same_step" and given is not None:
@@ -145,35 +144,35 @@ class VectorWriter(Writer):
         rows: list[bytes] = []
         is_list = isinstance(final_obs, list | tuple) and any(each is None for each in final_obs)
         if not is_list and getattr(final_obs, "dtype", None) != np.dtype(object):
-            self._pack_obs(final_obs, rows)
+            self._copy_obs(final_obs, rows)
             return rows
         if len(final_obs) != self._width:
             raise InvalidInputError(
                 f"final_obs: expected {self._width} environments, got {len(final_obs)}"
             )
-        pack, fields = self._obs_nest.copier(), [bytearray(len(field)) for field in seen]
+        copy, fields = self._obs_nest.copier(), [bytearray(len(field)) for field in seen]
         for environment in np.flatnonzero(ended).tolist():
             if final_obs[environment] is None:
                 raise _no_final_obs(environment)
-            pack(final_obs[environment], rows := [])
+            copy(final_obs[environment], rows := [])
             for field, row in zip(fields, rows, strict=True):
                 field[environment * len(row) : (environment + 1) * len(row)] = row
         return [bytes(field) for field in fields]
 
 
-class _VectorSource(Source):
-    def __init__(self, schema: Schema, environment: int, width: int, lag: int) -> None:
-        super().__init__(schema, width, lag)
-        self._names = (np.arange(width, dtype=np.uint64) + np.uint64(environment)) << np.uint64(32)
+class _VectorBuilder(StepBuilder):
+    def __init__(self, schema: Schema, names: Array, lag: int) -> None:
+        super().__init__(schema, width := len(names), lag)
+        self._names = names
         self._numbers = np.zeros(width, np.int64)
         self._obs: list[bytes] = []
         self._endings: Array = np.zeros(width, np.uint8)  # of the last call
         self._calls: list[_Call] = []
 
     def reset(self, obs: list[bytes], chosen: Array) -> list[int]:
-        going = chosen & (self._numbers > 0) & (self._endings == 0)
-        names: list[int] = self._names[going].tolist()
-        self._obs = mixed(chosen, obs, self._obs)
+        still_open = chosen & (self._numbers > 0) & (self._endings == 0)
+        names: list[int] = self._names[still_open].tolist()
+        self._obs = merge_rows(self.schema.fields, chosen, obs, self._obs)
         self._begin(chosen)
         return names
 
@@ -181,62 +180,58 @@ class _VectorSource(Source):
         return self.reset(self._obs, np.ones(self.width, bool))
 
     def add(self, step: _Step, stamp: int) -> list[int]:
-        seen, after, rest, stored, ending, priorities, starting, truncating = step
-        names, numbers = self._names, self._numbers
-        self._calls.append(
-            _Call(self._obs, after, rest, stored, names, numbers, ending, priorities, stamp)
-        )
-        self._obs, self._numbers, self._endings = seen, numbers + 1, ending
-        if starting is not None:
-            self._begin(starting)
-        return [] if truncating is None else names[truncating].tolist()
+        names = self._names
+        self._calls.append(_Call(step, self._obs, names, self._numbers, stamp))
+        self._obs, self._numbers, self._endings = step.seen, self._numbers + 1, step.endings
+        if step.starting is not None:
+            self._begin(step.starting)
+        return [] if step.truncating is None else names[step.truncating].tolist()
 
     def _begin(self, chosen: Array) -> None:
         self._names = self._names + chosen
         self._numbers = self._numbers * ~chosen
 
-    def drain(self, prioritized: bool) -> Drained | None:
+    def build(self, prioritized: bool) -> BuiltSteps | None:
         calls, self._calls = self._calls, []
         if not calls:
             return None
         priorities = None
         if prioritized:
             none = np.full(self.width, np.nan)
-            given = [none if call.priorities is None else call.priorities for call in calls]
+            given = [none if c.step.priorities is None else c.step.priorities for c in calls]
             priorities = self._lagged(np.array([c.stamp for c in calls]), np.concatenate(given))
-        return Drained(self._steps(calls), priorities)
+        return BuiltSteps(self._steps(calls), priorities)
 
     def _steps(self, calls: list[_Call]) -> Steps | None:
         width = self.width
-        by_call = _Call(*zip(*calls, strict=True))  # type: ignore[arg-type]
-        environment, call = np.nonzero(np.array(by_call.stored).T)  # each one's steps together
+        steps, before, call_names, numbers, stamps = zip(*calls, strict=True)
+        # Transposed, so that each environment's steps come together.
+        environment, call = np.nonzero(np.array([step.stored for step in steps]).T)
         if not len(call):
             return None
-        cells = call * width + environment
-        names = np.concatenate(by_call.names)[cells]
+        cells = call * width + environment  # places in the calls' arrays, end to end
+        names = np.concatenate(call_names)[cells]
         firsts = np.flatnonzero(np.concatenate([[True], names[1:] != names[:-1]]))
         ends = np.append(firsts[1:], len(cells))
         runs = np.zeros(len(firsts), RUN)
         runs["episode"], runs["length"] = names[firsts], ends - firsts
-        runs["start"] = np.concatenate(by_call.numbers)[cells[firsts]]
-        runs["ending"] = np.concatenate(by_call.endings)[cells[ends - 1]]
+        runs["start"] = np.concatenate(numbers)[cells[firsts]]
+        runs["ending"] = np.concatenate([step.endings for step in steps])[cells[ends - 1]]
 
         # Only calls in which a run starts need their earlier observations.
         starting, which = np.unique(call[firsts], return_inverse=True)
-        blocks = [each.after for each in calls] + [calls[n].before for n in starting.tolist()]
+        blocks = [step.after for step in steps] + [before[n] for n in starting.tolist()]
         obs_cells = np.insert(cells, firsts, (len(calls) + which) * width + environment[firsts])
         fields, split = self.schema.fields, self.schema.obs_fields
 
         def gather(blocks: list[list[bytes]], cells: Array, first: int) -> list[Array]:
             return [
-                joined_rows(list(parts), len(blocks) * width, field.row_bytes).take(cells, axis=0)
+                field.rows(list(parts), len(blocks) * width).take(cells, axis=0)
                 for parts, field in zip(zip(*blocks, strict=True), fields[first:], strict=False)
             ]
 
-        obs, rest = gather(blocks, obs_cells, 0), gather([c.rest for c in calls], cells, split)
-        return Steps(
-            len(cells), obs, rest, runs, stamps=np.array(by_call.stamp)[call] + environment
-        )
+        obs, rest = gather(blocks, obs_cells, 0), gather([s.rest for s in steps], cells, split)
+        return Steps(len(cells), obs, rest, runs, stamps=np.array(stamps)[call] + environment)
 
 
 def _no_final_obs(environment: int) -> InvalidInputError:

@@ -1,15 +1,17 @@
 """What the writers for one environment and for many have in common."""
 
 import abc
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from replay_client.writing.builder import StepBuilder
 from replay_client.writing.outbox import Outbox
-from replay_client.writing.records import Source
-from replay_common.arrays import Array, as_array, dtype_named, joined_rows
+from replay_common.arrays import Array, as_array
 from replay_common.errors import InvalidInputError
-from replay_common.fields import Copier
+from replay_common.fields import Copier, Field
 from replay_common.nests import Nest, fields_of, flatten, infer, unflatten
 from replay_common.schema import Schema
 from replay_common.steps import TERMINATED, TRUNCATED
@@ -18,16 +20,16 @@ from replay_common.steps import TERMINATED, TRUNCATED
 class Writer(abc.ABC):
     """Writes episodes, step by step. `Actor.writer` makes one. A call that raises takes nothing."""
 
-    # A writer checks and packs values. Its episodes are kept by its source, from the first step on.
-    # It counts an episode as ended before it commits the end, and as open after it commits the
-    # start. So an interrupt can only make it ask for a reset, which truncates what was left open.
-    _source: Source | None = None
+    # A writer checks and copies values. From the first step on, its builder tracks the episodes.
+    # The writer counts an episode as ended before it commits the end, and as open after it commits
+    # the start. So the worst that an interrupt can do is make it ask for a reset.
+    _builder: StepBuilder | None = None
 
     def __init__(self, actor: object, outbox: Outbox, lead: tuple[int, ...], lag: int) -> None:
-        self._actor = actor  # which would close if it were dropped
+        self._actor = actor  # kept alive, since a dropped client closes
         self._outbox, self._lead, self._lag = outbox, lead, lag
         self._width = lead[0] if lead else 1
-        self._environment = outbox.new_environments(self._width)
+        self._first_names = outbox.new_episode_names(self._width)
         self._schema: Schema | None = None
         # Until the first step there may be no schema, and the first observation stands in for it.
         self._obs_nest: Nest | None = None
@@ -59,79 +61,78 @@ class Writer(abc.ABC):
         """
 
     def close(self) -> None:
-        """Keeps open episodes as truncated, as dropping the writer or closing the actor does."""
+        """Truncates open episodes, as dropping the writer or closing the actor does."""
         self._refuse_steps()
-        if self._source is not None:
-            self._outbox.close_source(self._source)
+        if self._builder is not None:
+            self._outbox.close_builder(self._builder)
 
     def __del__(self) -> None:
-        if self._source is not None:
-            self._outbox.close_source(self._source)
+        if self._builder is not None:
+            self._outbox.close_builder(self._builder)
 
     @abc.abstractmethod
     def _refuse_steps(self) -> None:
         """Until the next reset."""
 
     @abc.abstractmethod
-    def _new_source(self, schema: Schema) -> Source: ...
+    def _new_builder(self, schema: Schema) -> StepBuilder: ...
 
-    def _packed_obs(self, obs: Any, replaces_all: bool) -> list[bytes]:
-        if self._outbox.attention:
-            self._outbox.attend()
+    def _copied_obs(self, obs: Any, replaces_all: bool) -> list[bytes]:
+        if self._outbox.needs_check:
+            self._outbox.check()
         row: list[bytes] = []
         if self._schema is not None:
-            self._pack_obs(obs, row)
+            self._copy_obs(obs, row)
             return row
         nest = self._obs_nest
         if nest is None or replaces_all:
-            schema = self._outbox.declaration.known(episodic=True)
+            schema = self._outbox.declaration.existing(episodic=True)
             nest = schema.parts["obs"] if schema else infer(obs, "obs", bool(self._lead))
         nest.copier(self._lead)(obs, row)
         self._obs_nest = nest
         return row
 
     def _commit_reset(self, row: list[bytes], chosen: Array) -> None:
-        if self._schema is None or self._source is None:
-            self._first_obs = mixed(chosen, row, self._first_obs or row)
+        if self._schema is None or self._builder is None:
+            assert self._obs_nest is not None
+            fields = fields_of(self._obs_nest)
+            self._first_obs = merge_rows(fields, chosen, row, self._first_obs or row)
         else:
-            self._start(self._source, row, chosen)
+            self._start(self._builder, row, chosen)
 
-    def _start(self, source: Source, row: list[bytes], chosen: Array) -> None:
-        self._outbox.open_source(source)
-        self._outbox.commit_event(source, lambda stamp: source.reset(row, chosen))
+    def _start(self, builder: StepBuilder, row: list[bytes], chosen: Array) -> None:
+        self._outbox.open_builder(builder)
+        self._outbox.commit_event(builder, lambda stamp: builder.reset(row, chosen))
 
-    def _bind(self, action: Any, obs: Any, reward: Any, extras: Any) -> None:
+    def _first_step(self, action: Any, obs: Any, reward: Any, extras: Any) -> None:
         """Learns the schema at the first step, or proposes this step's."""
         first_nest, lead = self._obs_nest, self._lead
         assert first_nest is not None
 
         def propose() -> Schema:
-            values = {"obs": obs, "action": action, "reward": reward}
+            values = {"action": action, "reward": reward}
             values |= {} if extras is None else {"extras": extras}
-            parts = {
-                n: infer(v, n, bool(lead)) if n != "obs" else first_nest for n, v in values.items()
-            }
+            parts = {"obs": first_nest} | {n: infer(v, n, bool(lead)) for n, v in values.items()}
+            values["obs"] = obs
             for name, nest in parts.items():
                 flatten(nest, values[name], lead)
             return Schema(parts)
 
-        schema = self._outbox.declaration.settle(True, propose)
-        self._pack_obs, self._pack_action, self._pack_reward = (
+        schema = self._outbox.declaration.declare(True, propose)
+        self._copy_obs, self._copy_action, self._copy_reward = (
             schema.parts[name].copier(lead) for name in ("obs", "action", "reward")
         )
-        self._pack_extras: Copier = _refuse_extras
+        self._copy_extras: Copier = _refuse_extras
         if "extras" in schema.parts:
-            self._pack_extras = _required(schema.parts["extras"].copier(lead))
+            self._copy_extras = _required(schema.parts["extras"].copier(lead))
         self._has_extras = "extras" in schema.parts
-        arrays = (
-            np.frombuffer(data, dtype_named(field.dtype)).reshape(lead + field.shape)
-            for data, field in zip(self._first_obs, fields_of(first_nest), strict=True)
-        )
+        # The first observation was copied before there was a schema, whose dtypes may differ.
+        arrays = map(Field.decode, fields_of(first_nest), self._first_obs, itertools.repeat(lead))
         row: list[bytes] = []
-        self._pack_obs(unflatten(first_nest, arrays), row)
-        self._source = self._source or self._new_source(schema)
-        self._source_id = id(self._source)
-        self._start(self._source, row, np.ones(self._width, bool))
+        self._copy_obs(unflatten(first_nest, arrays), row)
+        self._builder = self._builder or self._new_builder(schema)
+        self._builder_id = id(self._builder)
+        self._start(self._builder, row, np.ones(self._width, bool))
         self._obs_nest, self._schema = schema.parts["obs"], schema
 
 
@@ -139,26 +140,27 @@ def _refuse_extras(value: Any, row: list[bytes]) -> None:
     raise InvalidInputError("extras: the table's first step had none, so no step may have any")
 
 
-def _required(pack: Copier) -> Copier:
-    def pack_required(value: Any, row: list[bytes]) -> None:
+def _required(copy: Copier) -> Copier:
+    def copy_required(value: Any, row: list[bytes]) -> None:
         if value is None:
             raise InvalidInputError("extras: the table's first step had some, so every step must")
-        pack(value, row)
+        copy(value, row)
 
-    return pack_required
+    return copy_required
 
 
-def mixed(chosen: Array, these: list[bytes], others: list[bytes]) -> list[bytes]:
+def merge_rows(
+    fields: Iterable[Field], chosen: Array, these: list[bytes], others: list[bytes]
+) -> list[bytes]:
     """For each field: the rows of `these` where `chosen`, and elsewhere those of `others`."""
     if chosen.all():
         return these
-    fields = []
-    for new, old in zip(these, others, strict=True):
-        size = len(new) // len(chosen)
-        rows = joined_rows([old], len(chosen), size).copy()
-        rows[chosen] = joined_rows([new], len(chosen), size)[chosen]
-        fields.append(rows.tobytes())
-    return fields
+    merged = []
+    for field, new, old in zip(fields, these, others, strict=False):  # `fields` may go on
+        rows = field.rows([old], len(chosen)).copy()
+        rows[chosen] = field.rows([new], len(chosen))[chosen]
+        merged.append(rows.tobytes())
+    return merged
 
 
 def flags(value: Any, name: str, shape: tuple[int, ...]) -> Array:

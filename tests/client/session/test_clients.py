@@ -224,7 +224,8 @@ def test_importing_the_client_loads_only_its_own_few_libraries():
         after = {name.partition(".")[0] for name in sys.modules}
         print(*(name for name in after - before - sys.stdlib_module_names if name[0] != "_"))
     """
-    assert set(run_python(script).split()) - {"cython_runtime"} == {"replay_client"}
+    loaded = set(run_python(script).split()) - {"cython_runtime"}
+    assert loaded == {"replay_client", "replay_common"}
 
 
 @pytest.mark.layouts(1)

@@ -159,7 +159,7 @@ def test_an_interrupted_wait_does_not_go_on_in_the_background(server):
 
         def waiting():
             stacks = map(traceback.extract_stack, sys._current_frames().values())
-            return any(call.name == "_wait_for_any" for stack in stacks for call in stack)
+            return any(call.name == "call_and_wait" for stack in stacks for call in stack)
 
         def interrupt():
             while not waiting():

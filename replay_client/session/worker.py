@@ -9,24 +9,24 @@ from collections.abc import Callable
 from replay_client.session.interrupts import Result, Task, on_main_thread
 from replay_common.errors import ReplayError
 
-_LINGER = 0.04  # seconds that small writes wait for company
-_IDLE = 2.0  # seconds between ticks that nobody asked for: an interrupt may skip a `wake`
+_LINGER = 0.04  # seconds that small writes wait for more to join them
+_IDLE = 2.0  # seconds between ticks when none is asked for, since an interrupt may skip a `wake`
 
 
-class Sender:
-    """Runs jobs one at a time, and never on the main thread. State that only jobs change needs no
-    lock of its own.
+class Worker:
+    """Runs jobs one at a time, so state that only jobs change needs no lock of its own.
 
-    `tick` sends what has waited long enough, and tells whether some is still waiting.
+    The main thread hands its jobs to the worker's thread. Other threads run their own.
+    `tick` sends what has waited long enough, and returns whether some is still waiting.
     """
 
     def __init__(self, tick: Callable[[], bool], report: Callable[[ReplayError], None]) -> None:
         self._tick, self._report = tick, report
         self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
         self._tick_at = time.monotonic() + _IDLE
         self._stopping = self._stopped = False
-        threading.Thread(target=self._serve, name="replay sender", daemon=True).start()
+        threading.Thread(target=self._serve, name="replay worker", daemon=True).start()
 
     def run(self, job: Callable[[], Result]) -> Result:
         """Waits for the job's result. The job goes on if the wait is interrupted."""
@@ -38,7 +38,7 @@ class Sender:
                     return task.result()
             if task.wait(0):
                 return task.result()
-        with self._turn:
+        with self._lock:
             return job()
 
     def start(self, job: Callable[[], object]) -> None:
@@ -75,7 +75,7 @@ class Sender:
                 with contextlib.suppress(queue.Empty):
                     job = self._jobs.get(timeout=rest)
             try:
-                with self._turn:
+                with self._lock:
                     job()
             except Exception as error:  # such as a MemoryError, with no caller to raise it to
                 self._report(ReplayError(f"what was written earlier could not be sent: {error!r}"))

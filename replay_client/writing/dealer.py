@@ -9,7 +9,7 @@ import numpy as np
 
 from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
-from replay_client.session.interrupts import shielded
+from replay_client.session.interrupts import off_main_thread
 from replay_client.session.shard import Shard
 from replay_client.session.stream import Request, Stream
 from replay_client.writing.pieces import pieces
@@ -23,13 +23,13 @@ from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.schemas import write_schema
 
 _MOVE_AFTER = 2.0  # seconds that an open episode stays with a shard that is down
-_MOST_CUTS = 16_384  # in a request: a shard counts each as up to ten of its list elements
+_MOST_TRUNCATIONS = 16_384  # in a request: each counts up to tenfold against a shard's list limit
 _EXPLAIN_TIMEOUT = 1.0  # seconds that a shard gets to say why steps are waiting
-_MIN_UNCONFIRMED = 256  # steps that an actor may be ahead of a ratio
+_MIN_UNCONFIRMED = 256  # steps that an actor may always have unconfirmed, whatever the ratio
 
 
-class Lanes:
-    """One stream to each shard, for one table. Only the sender's jobs may `send`."""
+class Dealer:
+    """One sender: a stream to each shard, for one table. Only the worker's jobs may `send`."""
 
     def __init__(
         self,
@@ -41,15 +41,13 @@ class Lanes:
     ) -> None:
         self._cluster, self._table, self._schema, self._turn = cluster, table, schema, turn
         self._homes: dict[int, int] = {}  # the shard of each open episode
+        # For each shard, the stamps of its steps whose priority is still to come.
         self._awaited = [np.zeros(0, np.int64)] * len(cluster.shards)
-        opening = pb.InsertRequest.Open(
-            table=table, schema=write_schema(schema), writer=secrets.randbits(63) + 1
+        sender = secrets.randbits(63) + 1
+        opening = pb.InsertRequest(
+            open=pb.InsertRequest.Open(table=table, schema=write_schema(schema), writer=sender)
         )
-        self.streams = []
-        for shard in cluster.shards:
-            opening.place.CopyFrom(cluster.place(shard))
-            request = pb.InsertRequest(open=opening)
-            self.streams.append(Stream(cluster, shard, "Insert", request, report))
+        self.streams = [Stream(cluster, each, "Insert", opening, report) for each in cluster.shards]
 
     @property
     def _spec(self) -> TableSpec:
@@ -69,35 +67,38 @@ class Lanes:
     def _send_piece(
         self, steps: Steps | None, late: LatePriorities | None, truncated: list[int]
     ) -> None:
-        cuts: dict[int, list[int]] = {}
+        to_truncate: dict[int, list[int]] = {}  # the names of episodes, by shard
         parts = {}
-        if steps is not None:
-            parts = self._deal_items(steps) if steps.runs is None else self._deal_runs(steps, cuts)
+        if steps is not None and steps.runs is None:
+            parts = self._deal_items(steps)
+        elif steps is not None:
+            parts = self._deal_runs(steps, to_truncate)
         for name in truncated:
             if name in self._homes:
-                cuts.setdefault(self._homes.pop(name), []).append(name)
+                to_truncate.setdefault(self._homes.pop(name), []).append(name)
         for index, stream in enumerate(self.streams):
-            cut, part = cuts.get(index, []), parts.get(index)
-            request = pb.InsertRequest(cut=cut[:_MOST_CUTS])
+            names, part = to_truncate.get(index, []), parts.get(index)
+            request = pb.InsertRequest(cut=names[:_MOST_TRUNCATIONS])
             has_late = late is not None and self._add_late(request, index, part, late)
             if part is not None:
                 self._add_steps(request, part, keep_stamps=has_late)
-            if part is not None or has_late or cut:
+            if part is not None or has_late or names:
                 _send(stream, request)
-            for start in range(_MOST_CUTS, len(cut), _MOST_CUTS):
-                _send(stream, pb.InsertRequest(cut=cut[start : start + _MOST_CUTS]))
+            for start in range(_MOST_TRUNCATIONS, len(names), _MOST_TRUNCATIONS):
+                _send(stream, pb.InsertRequest(cut=names[start : start + _MOST_TRUNCATIONS]))
 
     def _add_steps(self, request: pb.InsertRequest, steps: Steps, keep_stamps: bool) -> None:
         assert steps.stamps is not None
         request.tally = int(steps.stamps.max())
         if not keep_stamps and (steps.stamps[1:] > steps.stamps[:-1]).all():
-            steps.stamps = None
+            steps.stamps = None  # the steps are in order already
         packed = inserts.pack_steps(steps, self._schema, self._spec)
         inserts.write_steps(request.steps, packed, self._schema)
 
     def _add_late(
         self, request: pb.InsertRequest, index: int, steps: Steps | None, late: LatePriorities
     ) -> bool:
+        """Adds this shard's part of `late`, if that tells it anything. Returns whether it did."""
         held = self._awaited[index]
         here = np.isin(late.stamps, held)
         if steps is not None and steps.stamps is not None:
@@ -124,23 +125,24 @@ class Lanes:
         self._turn += steps.count
         return parts
 
-    def _deal_runs(self, steps: Steps, cuts: dict[int, list[int]]) -> dict[int, Steps]:
-        """Goes by the order of writing alone, so that timing changes nothing."""
+    def _deal_runs(self, steps: Steps, to_truncate: dict[int, list[int]]) -> dict[int, Steps]:
+        """An episode stays on its shard. New ones take turns by their stamps, not by timing."""
         runs, stamps = steps.runs, steps.stamps
         assert runs is not None and stamps is not None
         names, ends = runs["episode"].tolist(), np.cumsum(runs["length"])
         homes: Array = np.array([self._homes.pop(name, -1) for name in names])
         for stream in self.streams:
             if self._moves_episodes(stream) and (moving := homes == stream.shard.index).any():
-                cuts[stream.shard.index] = runs["episode"][moving].tolist()
+                to_truncate[stream.shard.index] = runs["episode"][moving].tolist()
                 homes[moving] = -1
         new = np.flatnonzero(homes < 0)
         new = new[np.argsort(stamps[(ends - runs["length"])[new]])]
         targets = np.array([shard.index for shard in self._targets()])
         homes[new] = targets[(self._turn + np.arange(len(new))) % len(targets)]
         self._turn += len(new)
-        going = runs["ending"] == 0
-        self._homes.update(zip(runs["episode"][going].tolist(), homes[going].tolist(), strict=True))
+        still_open = runs["ending"] == 0
+        open_names = runs["episode"][still_open].tolist()
+        self._homes.update(zip(open_names, homes[still_open].tolist(), strict=True))
 
         by_end = np.argsort(stamps[ends - 1])  # the order in which an episodic table takes them
         in_order = not self._spec.traits.whole_episodes or (by_end[1:] > by_end[:-1]).all()
@@ -151,13 +153,13 @@ class Lanes:
         }
 
     def _moves_episodes(self, stream: Stream) -> bool:
-        """Whether open episodes go on elsewhere. An episodic table would have to drop them."""
+        """Whether to move this shard's open episodes. An episodic table would have to drop them."""
         since = stream.shard.down_since
         if since is None or self._spec.traits.whole_episodes or not self._cluster.live:
             return False
-        return stream.full or time.monotonic() - since > _MOVE_AFTER
+        return not stream.has_room() or time.monotonic() - since > _MOVE_AFTER
 
-    def blocking(self, by_ratio: bool) -> Stream | None:
+    def stream_without_room(self, by_ratio: bool) -> Stream | None:
         """A stream that new steps might go to, and that has no room for them."""
         needed = {shard.index for shard in self._targets()}
         streams = [self.streams[index] for index in needed]
@@ -168,19 +170,19 @@ class Lanes:
                 return max(streams, key=lambda stream: stream.unconfirmed)
         if self._spec.traits.whole_episodes and len(needed) < len(self.streams):
             streams += [self.streams[index] for index in set(self._homes.values()) - needed]
-        return next((stream for stream in streams if stream.full or stream.fault), None)
+        return next((each for each in streams if each.fault or not each.has_room()), None)
 
     def wait_for_room(self, deadline: Deadline, by_ratio: bool) -> None:
-        while stream := self.blocking(by_ratio):
-            self._wait(stream, lambda: self.blocking(by_ratio) is not stream, deadline)
+        while stream := self.stream_without_room(by_ratio):
+            self._wait(stream, lambda: self.stream_without_room(by_ratio) is not stream, deadline)
 
     def wait_for_confirmation(self, deadline: Deadline) -> None:
-        for stream, sent in [(stream, stream.last_write) for stream in self.streams]:
-            self._wait(stream, functools.partial(_settled, stream, sent), deadline)
+        for stream, confirmed in [(stream, stream.confirmation()) for stream in self.streams]:
+            self._wait(stream, functools.partial(_flushed, stream, confirmed), deadline)
 
     def _wait(self, stream: Stream, done: Callable[[], bool], deadline: Deadline) -> None:
-        explain = functools.partial(self._explain, stream.shard)
-        stream.wait(done, deadline, lambda: shielded(explain, deadline), "steps", self.streams)
+        why = functools.partial(off_main_thread, lambda: self._explain(stream.shard), deadline)
+        stream.wait(done, deadline, why, "steps", self.streams)
 
     def _explain(self, shard: Shard) -> str:
         spec = self._spec
@@ -202,6 +204,6 @@ def _send(stream: Stream, request: pb.InsertRequest) -> None:
     stream.send(Request(payload, payload, request.steps.count))
 
 
-def _settled(stream: Stream, sent: int) -> bool:
-    """A lost shard that is owed no steps, only word that its episodes have moved, can wait."""
-    return stream.confirmed(sent) or not (stream.shard.up or stream.unconfirmed)
+def _flushed(stream: Stream, confirmed: Callable[[], bool]) -> bool:
+    """A flush does not wait for a shard that is down and has only truncations to confirm."""
+    return confirmed() or not (stream.shard.up or stream.unconfirmed)
