@@ -13,7 +13,6 @@ from replay_common.addresses import parse_addresses
 from replay_common.connection import Access, check_token
 from replay_common.errors import InvalidInputError
 from replay_common.limits import real_number
-from replay_common.settings import TableSpec
 from replay_common.tls import TLS, tls_from_environment
 
 
@@ -45,11 +44,6 @@ class Client(Generic[Link]):
         if self._current.pid != os.getpid():
             self._current = Session(self._addresses, self._access, self)
         return self._current
-
-    def _spec(self, table: str) -> TableSpec:
-        """For the server's commands. It is not public."""
-        deadline = self._session.deadline()
-        return self._session.cluster(deadline).table(table, deadline)
 
     def _link(self, table: str, deadline: Deadline | None = None) -> Link:
         link = self._current.links.get(table) if type(table) is str else None
