@@ -17,7 +17,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from replay_client import Actor, Learner  # noqa: E402
 from replay_server import Server, Table  # noqa: E402
-from tests.support import SEED, PeerCluster  # noqa: E402
+from tests.support import SEED, PeerCluster, forking  # noqa: E402
 
 DRAW_SEED = 7  # Fixed, since a test of frequencies fails by chance on a few seeds.
 
@@ -25,6 +25,9 @@ DRAW_SEED = 7  # Fixed, since a test of frequencies fails by chance on a few see
 def pytest_configure(config):
     config.addinivalue_line("markers", "table(**options): the options of the test's own table")
     config.addinivalue_line("markers", "layouts(*layouts): shard counts, or 'peers', to run on")
+    config.addinivalue_line("markers", "fresh_interpreters: see tests/support/forking.py")
+    if not config.getoption("numprocesses", None):  # or this process only hands tests out
+        forking.install()
     if os.environ.get("CI"):
         config.pluginmanager.import_plugin("tests.support.skips")
 
@@ -37,7 +40,7 @@ def pytest_terminal_summary(terminalreporter, exitstatus):
 def pytest_generate_tests(metafunc):
     if "layout" in metafunc.fixturenames:
         mark = metafunc.definition.get_closest_marker("layouts")
-        # Gossip repeat what 3 shards test, and take longer to start.
+        # Peers repeat what 3 shards test, and take longer to start.
         layouts = [
             pytest.param(layout, marks=pytest.mark.slow if layout == "peers" else ())
             for layout in (mark.args if mark else (1, 3))
@@ -81,6 +84,13 @@ class ModuleServers(contextlib.ExitStack):
             shards=layout,
             seed=DRAW_SEED,
         )
+
+
+@pytest.fixture(autouse=True)
+def _interpreters(request):
+    forking.fresh = request.node.get_closest_marker("fresh_interpreters") is not None
+    yield
+    forking.fresh = False
 
 
 @pytest.fixture(scope="module")

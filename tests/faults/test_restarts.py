@@ -140,7 +140,7 @@ def shard_processes(parent):
     found = set()
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         with contextlib.suppress(OSError):
-            if path.read_bytes().endswith(b"replay_server.process.main\0%d\0" % parent):
+            if b"replay_server.process.main\0%d\0" % parent in path.read_bytes():
                 found.add(int(path.parent.name))
     return found
 

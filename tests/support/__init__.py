@@ -9,6 +9,7 @@ from tests.support.ports import free_port, free_ports, is_listening
 from tests.support.processes import (
     ROOT,
     PeerCluster,
+    children_of,
     run_python,
     start_python,
     write_two_steps_and_die,
@@ -27,6 +28,7 @@ __all__ = [
     "assert_identical",
     "assert_names",
     "chi_square_p_value",
+    "children_of",
     "draw",
     "episode",
     "eventually",

@@ -1,7 +1,6 @@
 """Pearson's test of drawn frequencies."""
 
 import numpy as np
-from scipy import stats
 
 # A right sampler fails one run in a million, so even an unseeded race can't make a test flaky.
 SIGNIFICANCE = 1e-6
@@ -20,7 +19,10 @@ def chi_square_p_value(drawn, probabilities):
     expected = probabilities[possible] / probabilities.sum() * len(drawn)
     if expected.min() < 5:
         raise ValueError(f"too few draws for the test: one bin expects {expected.min():.2g}")
-    return stats.chisquare(counts[possible], expected).pvalue if len(possible) > 1 else 1.0
+    from scipy.special import chdtrc  # Only now, since child processes import this package too.
+
+    misfit = np.sum((counts[possible] - expected) ** 2 / expected)
+    return chdtrc(len(possible) - 1, misfit) if len(possible) > 1 else 1.0
 
 
 def assert_frequencies(drawn, probabilities):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.support import forking
 from tests.support.ports import free_ports, is_listening
 from tests.support.waiting import PATIENCE, eventually
 
@@ -38,6 +39,16 @@ def start_python(code, *args, **options):
         text=True,
         **options,
     )
+
+
+def children_of(pid=None):
+    """The children that a process, or this one, has started itself."""
+    found = []
+    for child in psutil.Process(pid).children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if child.name() != forking.NAME:
+                found.append(child)
+    return found
 
 
 def write_two_steps_and_die(address, table):
@@ -95,7 +106,7 @@ class PeerCluster:
         process = self.processes[index]
         if process.poll() is not None:
             return process.returncode
-        children = psutil.Process(process.pid).children()
+        children = children_of(process.pid)
         process.send_signal(how)
         status = process.wait(PATIENCE)
         for child in children:  # or it would outlive a killed `serve` for a moment, and answer

@@ -20,7 +20,7 @@ from replay_server.demo import EXPERIENCE, VIEW
 from replay_server.demo.actor import Step, n_step_errors
 from replay_server.demo.network import action_values, errors_and_gradient, initial_parameters
 from tests.server.cli.command import COMMAND, environment, output, serving
-from tests.support import PATIENCE, ROOT, eventually
+from tests.support import PATIENCE, ROOT, children_of, eventually
 
 NO_TIME_LIMIT = ("--seconds", "3600")  # Tests count steps, which a busy machine doesn't change.
 SERVICES = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]
@@ -106,7 +106,7 @@ def test_ctrl_c_in_a_terminal_stops_every_process_and_gives_the_cursor_back():
         shown = b""
         while b"learner steps" not in shown:
             shown += os.read(screen, 65536)
-        children = psutil.Process(demo.pid).children()
+        children = children_of(demo.pid)
         os.killpg(demo.pid, signal.SIGINT)
         with contextlib.suppress(OSError):  # How Linux says that the last writer has gone.
             while more := os.read(screen, 65536):

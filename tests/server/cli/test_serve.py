@@ -8,13 +8,13 @@ import subprocess
 import sys
 from importlib.metadata import version
 
-import psutil
 import pytest
 import trustme
 
 from replay_client import Actor, Learner
 from tests.server.cli.command import COMMAND, output, refusal, serving
 from tests.support.ports import free_port, free_ports, is_listening
+from tests.support.processes import children_of
 from tests.support.waiting import PATIENCE
 
 # The tests themselves may run under nohup, and a signal that is ignored stays so in a child.
@@ -53,7 +53,7 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path):
 )
 def test_a_signal_stops_every_shard_cleanly(send, number, capfd):
     with serving("--port", 0, "--shards", 2, command=HEARING_HANG_UPS) as server:
-        shards = psutil.Process(server.process.pid).children()
+        shards = children_of(server.process.pid)
         assert len(shards) == 2
         send(server.process.pid, number)
         assert server.process.wait(PATIENCE) == 0

@@ -420,6 +420,7 @@ def test_a_pickle_names_no_internal_class_and_a_later_format_is_refused():
 
 
 @pytest.mark.slow
+@pytest.mark.fresh_interpreters
 def test_a_seeded_script_repeats_and_leaves_no_server():
     script = """
         import sys, gymnasium, numpy as np, psutil

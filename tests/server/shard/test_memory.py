@@ -33,6 +33,7 @@ def test_open_episodes_count_within_max_bytes(actor, table, width):
     assert info.size >= 20 * steps
 
 
+@pytest.mark.fresh_interpreters
 def test_many_small_fields_take_no_huge_page_each():
     others = set(psutil.Process().children())
     with Server([Table("one"), Table("many")]) as server, Actor(server.address) as actor:
@@ -58,6 +59,7 @@ def test_padding_counts_toward_the_limit_of_a_batch(actor, learner, table):
 
 
 @pytest.mark.slow
+@pytest.mark.fresh_interpreters
 def test_a_shard_lives_within_a_real_cap(tmp_path):
     """Every table overflows, open episodes take most of the room, and then all is restored."""
     script = """
