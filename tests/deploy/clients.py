@@ -7,8 +7,8 @@ import time
 import numpy as np
 
 from replay_client import Actor, Learner
-from tests.faults.shards import stored_items
 from tests.faults.workload import told_to_stop
+from tests.support.shards import stored_items
 
 COMMAND = (sys.executable, "-u", "-m", "tests.deploy.clients")
 TABLE = "replay"

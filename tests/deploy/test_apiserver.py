@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 from tests.deploy.manifests import PAGE, needs
-from tests.server.rpc.keys import Authority
 from tests.support import PATIENCE, ROOT, eventually, free_ports
+from tests.support.keys import Authority
 
 pytestmark = [
     pytest.mark.slow,

@@ -7,8 +7,8 @@ import pytest
 
 from replay_client import TLS
 from replay_server import Server, Table
-from tests.server.rpc.keys import TOKEN, Authority
 from tests.support import ROOT, free_port
+from tests.support.keys import TOKEN, Authority
 
 pytestmark = pytest.mark.slow
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.deploy.network import Network
 from tests.deploy.training import Training
-from tests.server.cli.command import COMMAND
-from tests.server.rpc.keys import TOKEN
 from tests.support import eventually
+from tests.support.command import COMMAND
+from tests.support.keys import TOKEN
+from tests.support.network import Network
 
 
 @pytest.mark.netns

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from tests.deploy.manifests import needs, render
-from tests.deploy.network import Network
 from tests.deploy.training import Training
-from tests.server.rpc.keys import TOKEN
 from tests.support import PATIENCE, assert_names
+from tests.support.keys import TOKEN
+from tests.support.network import Network
 
 pytestmark = [pytest.mark.slow, pytest.mark.netns, pytest.mark.timeout(300), needs("kubectl")]
 

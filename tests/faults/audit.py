@@ -7,7 +7,6 @@ import numpy as np
 
 from replay_client import Learner
 from replay_common.steps import TERMINATED
-from tests.faults.shards import pages
 from tests.faults.workload import (
     ACTOR_SHIFT,
     EPISODE_SHIFT,
@@ -17,6 +16,7 @@ from tests.faults.workload import (
     rows,
     torn,
 )
+from tests.support.shards import pages
 
 
 @dataclass

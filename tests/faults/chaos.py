@@ -16,9 +16,9 @@ from pathlib import Path
 
 from replay_server.storage.layout import NEW_SNAPSHOT
 from tests.faults.audit import audit
-from tests.faults.shards import Shards
 from tests.faults.workload import TABLES, WIDTHS
 from tests.support.processes import ROOT
+from tests.support.shards import Shards
 from tests.support.waiting import PATIENCE, eventually
 
 SHARDS = ACTORS = 2

@@ -13,9 +13,9 @@ from replay_client import Actor, InvalidInputError, ReplayError, UnavailableErro
 from replay_common.wire import replay_pb2 as pb
 from replay_server import Server, Table
 from replay_server.storage import files
-from tests.faults.shards import Shards
-from tests.server.rpc.calls import dial
 from tests.support import raises_naming
+from tests.support.calls import dial
+from tests.support.shards import Shards
 
 pytestmark = pytest.mark.layouts(1)
 

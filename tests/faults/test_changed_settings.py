@@ -7,8 +7,8 @@ import pytest
 
 from replay_client import Actor, InvalidInputError, Learner, ReplayTimeoutError
 from replay_server import Server, Table
-from tests.faults.shards import Shards
 from tests.support import PATIENCE, free_port, raises_naming
+from tests.support.shards import Shards
 
 STEPS = 10_000
 

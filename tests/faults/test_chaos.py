@@ -5,8 +5,8 @@ import numpy as np
 from replay_client import Actor
 from tests.faults.audit import Audit, audit
 from tests.faults.chaos import Chaos
-from tests.faults.shards import Shards
 from tests.faults.workload import TABLES, rows
+from tests.support.shards import Shards
 
 
 def test_nothing_is_lost_doubled_or_torn(tmp_path):

@@ -18,8 +18,8 @@ from replay_client import (
 from replay_client.session import deadline
 from replay_common.steps import TERMINATED, TRUNCATED
 from replay_server import Server, Table
-from tests.faults.shards import Run, Shards, play, stored_items, stored_runs
 from tests.support import PATIENCE, assert_names, eventually, raises_naming, start_python
+from tests.support.shards import Run, Shards, play, stored_items, stored_runs
 
 NAMES = "lost cut killed frozen flooded empty quiet silent unwritten".split()  # noqa: SIM905
 

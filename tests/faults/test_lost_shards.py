@@ -10,10 +10,10 @@ import pytest
 from replay_client import Actor, Learner, ReplayTimeoutError, UnavailableError
 from replay_common.steps import TERMINATED, TRUNCATED
 from replay_server import Table
-from tests.faults.proxy import Proxy
 from tests.faults.ratio import RATIO, keep_pace
-from tests.faults.shards import Run, Shards, is_up, play, stored_items, stored_runs
 from tests.support import PATIENCE, assert_frequencies, eventually, free_ports, raises_naming
+from tests.support.proxy import Proxy
+from tests.support.shards import Run, Shards, is_up, play, stored_items, stored_runs
 
 pytestmark = pytest.mark.slow
 SHARDS = range(4)

@@ -13,9 +13,9 @@ import pytest
 from replay_client import Actor, Learner, ReplayTimeoutError, UnavailableError
 from replay_common.steps import TERMINATED
 from replay_server import Server, Table
-from tests.faults.shards import Run, Shards, play, stored_items, stored_runs
-from tests.server.cli.command import serving
 from tests.support import PATIENCE, eventually, free_ports, raises_naming, write_episode
+from tests.support.command import serving
+from tests.support.shards import Run, Shards, play, stored_items, stored_runs
 
 pytestmark = pytest.mark.slow
 TABLES = [Table("items"), Table("steps"), Table("whole", "episodic")]

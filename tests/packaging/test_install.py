@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.server.cli.command import environment, serving
+from tests.support.command import environment, serving
 
 ROOT = Path(__file__).parents[2]
 ROUND_TRIP = """

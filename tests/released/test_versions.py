@@ -11,11 +11,11 @@ from replay_common.wire import replay_pb2 as pb
 from replay_server import Server
 from replay_server.core.records import Code
 from replay_server.storage.files import frame, read_records
-from tests.server.rpc.calls import dial
 from tests.server.storage import format_1
 from tests.server.storage.inline import files
 from tests.server.storage.test_formats import STORED
 from tests.support import assert_names, episode, raises_naming, run_python, start_released
+from tests.support.calls import dial
 
 pytestmark = pytest.mark.layouts(1)
 

@@ -33,7 +33,6 @@ IMPORTS = [
     "numpy.ma",
     "numpy.random",
     "replay_server.cli.serve",
-    "replay_server.cli.transfer",
     "replay_server.monitoring.metrics",
     "replay_server.rpc.serving",
     "replay_server.server",

@@ -11,7 +11,6 @@ import pytest
 
 from replay_client import Actor, InvalidInputError, Learner, ReplayError, Transitions
 from replay_server import Server, Table
-from tests.faults.shards import Shards
 from tests.support import (
     KINDS,
     PATIENCE,
@@ -21,6 +20,7 @@ from tests.support import (
     raises_naming,
     run_python,
 )
+from tests.support.shards import Shards
 
 
 @pytest.mark.layouts(3, "peers")

@@ -6,8 +6,8 @@ import pytest
 
 from replay_client import Actor
 from replay_server import Server, Table
-from tests.server.cli.command import output, refusal
 from tests.support import assert_names, episode
+from tests.support.command import output, refusal
 
 pytestmark = pytest.mark.slow
 

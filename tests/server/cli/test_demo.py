@@ -19,8 +19,8 @@ from replay_server.cli import make_app
 from replay_server.demo import EXPERIENCE, VIEW
 from replay_server.demo.actor import Step, n_step_errors
 from replay_server.demo.network import action_values, errors_and_gradient, initial_parameters
-from tests.server.cli.command import COMMAND, environment, output, serving
 from tests.support import PATIENCE, ROOT, children_of, eventually
+from tests.support.command import COMMAND, environment, output, serving
 
 NO_TIME_LIMIT = ("--seconds", "3600")  # Tests count steps, which a busy machine doesn't change.
 SERVICES = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]

@@ -8,7 +8,7 @@ import pytest
 from replay_client import Actor, Learner
 from replay_server import Server, Table
 from replay_server.tools.terminal import print_grid
-from tests.server.cli.command import output, refusal
+from tests.support.command import output, refusal
 from tests.support.ports import free_port
 
 MARKUP = "[red]x[:smile:]"

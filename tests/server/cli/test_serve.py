@@ -12,7 +12,7 @@ import pytest
 import trustme
 
 from replay_client import Actor, Learner
-from tests.server.cli.command import COMMAND, output, refusal, serving
+from tests.support.command import COMMAND, output, refusal, serving
 from tests.support.ports import free_port, free_ports, is_listening
 from tests.support.processes import children_of
 from tests.support.waiting import PATIENCE

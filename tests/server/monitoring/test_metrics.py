@@ -18,9 +18,9 @@ from replay_client import Actor, InvalidInputError, Learner, ReplayError, Replay
 from replay_server import Server, Table
 from replay_server.cli.serve_settings import server_arguments
 from replay_server.monitoring.metrics_port import MAX_SCRAPES
-from tests.server.cli.command import serving
-from tests.server.monitoring.support import ODD_NAME, fetch, scrape
 from tests.support import ROOT, eventually, free_port, free_ports, is_listening
+from tests.support.command import serving
+from tests.support.monitoring import ODD_NAME, fetch, scrape
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import pytest
 
 from replay_server import Server, Table
-from tests.server.rpc.keys import TOKEN, Authority
+from tests.support.keys import TOKEN, Authority
 
 
 @pytest.fixture(scope="package")

@@ -6,10 +6,10 @@ import pytest
 
 from replay_client import TLS, InvalidInputError
 from replay_server import Server, Table, machine
-from tests.deploy.network import Network
-from tests.server.cli.command import COMMAND
-from tests.server.rpc.keys import TOKEN
 from tests.support import assert_names, raises_naming
+from tests.support.command import COMMAND
+from tests.support.keys import TOKEN
+from tests.support.network import Network
 
 WAYS_OUT = ("--token-file", "token=", "mutual TLS", "--insecure", "insecure=True")
 

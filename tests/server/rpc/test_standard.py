@@ -6,8 +6,8 @@ from google.protobuf import descriptor_pool
 
 from replay_common.connection import SERVICE
 from replay_server.rpc.standard import HEALTH, MAX_WATCHES
-from tests.server.rpc.calls import REFLECTION, dial, reflect, reflected_file
 from tests.support import PATIENCE, eventually
+from tests.support.calls import REFLECTION, dial, reflect, reflected_file
 
 # The standard's own bytes, so that a slip in our copy of its messages would show.
 SERVING, SERVICE_UNKNOWN = b"\x08\x01", b"\x08\x03"

@@ -13,9 +13,9 @@ from cryptography.hazmat.primitives import serialization
 
 from replay_client import TLS, InvalidInputError, Learner, UnauthorizedError, UnavailableError
 from replay_server import Server, Table
-from tests.server.rpc.calls import assert_works, reaches
-from tests.server.rpc.keys import TOKEN
 from tests.support import PeerCluster, eventually, free_port, raises_naming
+from tests.support.calls import assert_works, reaches
+from tests.support.keys import TOKEN
 
 TABLES = [Table("replay")]
 LONG_AGO = datetime.datetime(2020, 1, 1)

@@ -14,7 +14,8 @@ from replay_common.connection import SERVICE
 from replay_server import Server, Table
 from replay_server.cli.connection import read_token
 from replay_server.rpc.standard import HEALTH
-from tests.server.rpc.calls import (
+from tests.support import PATIENCE, PeerCluster, eventually, raises_naming
+from tests.support.calls import (
     BEARER,
     REFLECTION,
     assert_works,
@@ -23,8 +24,7 @@ from tests.server.rpc.calls import (
     reflect,
     reflected_file,
 )
-from tests.server.rpc.keys import OTHER_TOKEN, TOKEN
-from tests.support import PATIENCE, PeerCluster, eventually, raises_naming
+from tests.support.keys import OTHER_TOKEN, TOKEN
 
 WRONG = {
     "none": [],

@@ -9,9 +9,9 @@ import pytest
 
 from replay_client import Actor, InvalidInputError, Learner, ReplayError, ReplayTimeoutError
 from replay_server import Server, Table
-from tests.faults.shards import Shards
 from tests.server.storage.inline import files
 from tests.support import PATIENCE, assert_identical, eventually, free_port, raises_naming
+from tests.support.shards import Shards
 
 pytestmark = pytest.mark.slow
 

@@ -9,10 +9,10 @@ import pytest
 from replay_client import Actor, Learner
 from replay_common.limits import MIB
 from replay_server import Server, Table
-from tests.faults.shards import Shards
 from tests.server.storage import mixture
 from tests.server.storage.mixture import TABLES, Mixture, contents, drawn_keys
 from tests.support import SEED, run_released
+from tests.support.shards import Shards
 
 TIGHT = 132 * MIB  # leaves the tables 19 MiB
 

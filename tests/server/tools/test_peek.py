@@ -14,8 +14,8 @@ from replay_server.cli import make_app
 from replay_server.tools.peek import episode, pages
 from replay_server.tools.peek.fields import Summary
 from replay_server.tools.peek.frames import as_frames
-from tests.server.cli.command import output
-from tests.server.monitoring.support import ODD_NAME, ODD_NAME_SHOWN
+from tests.support.command import output
+from tests.support.monitoring import ODD_NAME, ODD_NAME_SHOWN
 
 pytestmark = pytest.mark.layouts(2)
 

@@ -21,9 +21,9 @@ from replay_server.cli import make_app
 from replay_server.config import spec_of
 from replay_server.tools.top.screen import screen
 from replay_server.tools.top.watcher import Reading, StatsSpan, Watcher
-from tests.server.cli.command import COMMAND, environment, output, refusal
-from tests.server.monitoring.support import ODD_NAME, ODD_NAME_SHOWN
 from tests.support import PATIENCE, PeerCluster, eventually, free_port
+from tests.support.command import COMMAND, environment, output, refusal
+from tests.support.monitoring import ODD_NAME, ODD_NAME_SHOWN
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ import pytest
 
 from replay_client import Actor
 from replay_server import Server, Table
-from tests.server.cli.command import COMMAND, environment, refusal, run
 from tests.support import PATIENCE, ROOT, assert_names, episode, python_blocks, run_blocks
+from tests.support.command import COMMAND, environment, refusal, run
 
 pytestmark = pytest.mark.slow
 

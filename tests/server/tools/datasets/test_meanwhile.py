@@ -8,9 +8,9 @@ import pytest
 
 from replay_client import Actor, InvalidInputError, Learner, ReplayError, UnavailableError
 from replay_server import Table
-from tests.faults.shards import Shards
 from tests.server.tools.datasets.transfers import export, import_
 from tests.support import assert_identical, episode, raises_naming
+from tests.support.shards import Shards
 
 pytestmark = [pytest.mark.slow, pytest.mark.layouts(1)]
 

@@ -8,8 +8,8 @@ from replay_client.transport.grpc import GrpcConnection
 from replay_common.connection import Access
 from replay_common.wire import replay_pb2 as pb
 from replay_server.rpc.standard_pb2 import ReflectionRequest, ReflectionResponse
-from tests.server.rpc.keys import TOKEN
 from tests.support import PATIENCE
+from tests.support.keys import TOKEN
 
 BEARER = [("authorization", f"Bearer {TOKEN}")]
 REFLECTION = [

@@ -11,10 +11,10 @@ from replay_client import Learner
 from replay_client.reading import read_pages
 from replay_server.config import ShardConfig
 from replay_server.process.launcher import ShardProcess
-from tests.faults.proxy import Proxy
-from tests.server.rpc.calls import reaches
 from tests.support import eventually
+from tests.support.calls import reaches
 from tests.support.ports import free_ports
+from tests.support.proxy import Proxy
 
 
 class Shards:

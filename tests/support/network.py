@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from tests.server.cli.command import environment
 from tests.support import PATIENCE, ROOT
+from tests.support.command import environment
 
 # `ip netns exec` gives its command mounts of its own, so nothing else sees this file.
 _WITH_HOSTS_FILE = ("sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"')

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from replay_client import Learner
-from tests.server.cli.command import environment, serving
-from tests.server.rpc.keys import TOKEN
 from tests.support import PATIENCE, ROOT, assert_identical
+from tests.support.command import environment, serving
+from tests.support.keys import TOKEN
 
 pytestmark = [
     pytest.mark.slow,
