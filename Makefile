@@ -21,11 +21,9 @@ help:
 demo: $(VENV)/extra-demo
 	$(BIN)/replay-server demo
 
-# The tests start hundreds of processes, which would each compile the source where Python is told
-# to write no bytecode.
+# Without bytecode, every worker and many of their children would compile the same source.
 test: $(VENV)/extra-test
-	$(BIN)/python -m compileall -q replay_client replay_common replay_server tests/support
-	$(BIN)/pytest -n 2 --dist loadfile -m "not torch and not slow and not netns"
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile -m "not torch and not slow and not netns"
 
 bench: $(VENV)/extra-bench
 	$(BIN)/python -m benchmarks $(ARGS)

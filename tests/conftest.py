@@ -9,10 +9,13 @@ the test's `kind` parameter if it has one. A test that stops or kills shards sta
 """
 
 import contextlib
+import gc
 import os
+import re
 
 import pytest
 
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin on other tests' cores.
 pytest.register_assert_rewrite("tests.support")
 
 from replay_client import Actor, Learner  # noqa: E402
@@ -30,6 +33,17 @@ def pytest_configure(config):
         forking.install()
     if os.environ.get("CI"):
         config.pluginmanager.import_plugin("tests.support.skips")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Importing PyTorch takes each worker seconds, only to learn that the tests are not wanted."""
+    if config.option.markexpr.startswith("not torch and") and collection_path.suffix == ".py":
+        source = collection_path.read_text(encoding="utf-8")
+        return bool(re.search(r"^pytestmark = .*mark\.torch", source, re.MULTILINE)) or None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk every test and library
 
 
 def pytest_terminal_summary(terminalreporter, exitstatus):

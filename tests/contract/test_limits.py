@@ -214,7 +214,7 @@ def test_only_the_longest_silent_writers_are_forgotten(monkeypatch):
         async with serve(Table("t")) as table:
             table.declare(Traffic(twin.LARGE, 0).schema)
             for sequence, writer in enumerate([1, 2, 3, 1, 4], 1):
-                await table.insert(writer, pb.InsertRequest(sequence=sequence), b"")
+                await insert(table, writer, pb.InsertRequest(sequence=sequence))
             return list(table.table.senders.sequences)
 
     assert asyncio.run(run()) == [3, 1, 4]
@@ -227,7 +227,8 @@ def test_a_long_view_does_not_multiply_the_work_of_many_short_episodes():
     async def run():
         async with serve(Table("t")) as table:
             traffic = Traffic(twin.LARGE, 0)
-            store = table.declare(traffic.schema).store
+            table.declare(traffic.schema)
+            store = table.table.store
             while len(store.ring) < count:
                 request = traffic.request(1, table.spec)
                 await insert(table, 1, request)
