@@ -23,7 +23,7 @@ demo: $(VENV)/extra-demo
 
 # Without bytecode, every worker and many of their children would compile the same source.
 test: $(VENV)/extra-test
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile -m "not torch and not slow and not netns"
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal -m "not torch and not slow and not netns"
 
 bench: $(VENV)/extra-bench
 	$(BIN)/python -m benchmarks $(ARGS)

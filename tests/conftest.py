@@ -1,4 +1,4 @@
-"""Real servers, shared among a module's tests, with a fresh table for each test.
+"""Real servers, shared among some of a module's tests, with a fresh table for each test.
 
     @pytest.mark.layouts(1, 3, "peers")       # the default is 1 and 3 shards
     @pytest.mark.table(kind="prioritized", capacity=30)
@@ -23,6 +23,7 @@ from replay_server import Server, Table  # noqa: E402
 from tests.support import SEED, PeerCluster, forking  # noqa: E402
 
 DRAW_SEED = 7  # Fixed, since a test of frequencies fails by chance on a few seeds.
+TABLES_AT_ONCE = 6  # Shards gossip about every table, so each idle one slows the test at hand.
 
 
 def pytest_configure(config):
@@ -72,25 +73,27 @@ def table_options(test):
 
 
 class ModuleServers(contextlib.ExitStack):
-    """One server for each layout, started on first use with the tables of all its tests."""
+    """One server at a time for each layout, with the tables of the next few tests."""
 
     def __init__(self, tests, directory):
         super().__init__()
         self.table_names = {test: f"table{number}" for number, test in enumerate(tests)}
         self._directory = directory
-        self._running = {}
+        self._running = {}  # by layout: a server, and the tests that it is for
+        self.callback(lambda: [server.stop() for server, _ in self._running.values()])
 
-    def get(self, layout):
-        if layout not in self._running:
-            self._running[layout] = self.enter_context(self._start(layout))
-        return self._running[layout]
+    def get(self, layout, test):
+        server, served = self._running.get(layout, (None, ()))
+        if test not in served:
+            if server is not None:
+                server.stop()
+            tests = [each for each in self.table_names if each.callspec.params["layout"] == layout]
+            served = tests[tests.index(test) :][: None if layout == 1 else TABLES_AT_ONCE]
+            server = self._start(layout, {self.table_names[t]: table_options(t) for t in served})
+            self._running[layout] = server, served
+        return server
 
-    def _start(self, layout):
-        tables = {
-            name: table_options(test)
-            for test, name in self.table_names.items()
-            if test.callspec.params["layout"] == layout
-        }
+    def _start(self, layout, tables):
         if layout == "peers":
             return PeerCluster(tables, self._directory, shards=3)
         return Server(
@@ -119,8 +122,8 @@ def module_servers(request, tmp_path_factory):
 
 
 @pytest.fixture
-def server(module_servers, layout):
-    return module_servers.get(layout)
+def server(module_servers, layout, request):
+    return module_servers.get(layout, request.node)
 
 
 @pytest.fixture

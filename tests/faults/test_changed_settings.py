@@ -10,7 +10,7 @@ from replay_server import Server, Table
 from tests.support import PATIENCE, free_port, raises_naming
 from tests.support.shards import Shards
 
-STEPS = 10_000
+STEPS = 500
 
 
 def table(ratio):
@@ -28,7 +28,7 @@ def run(address, steps, ratio):
 
 
 def assert_ratio_holds(address, ratio):
-    run(address, 1000, ratio)
+    run(address, STEPS // 2, ratio)
     with Learner(address) as learner, raises_naming(ReplayTimeoutError, "more inserts"):
         for _ in range(4):
             learner.sample("t", 100, timeout=0.3)

@@ -65,6 +65,7 @@ def startup_settings(variables):
     """What an interpreter or a library reads only as it starts, less what a template has anyway."""
     prefixes = ("PYTHON", "LANG", "LC_", "LD_PRELOAD", "MALLOC_", "GRPC_", "PROTOCOL_BUFFERS_")
     settings = {name: value for name, value in variables.items() if name.startswith(prefixes)}
+    settings.pop("PYTHONIOENCODING", None)  # see `open_streams`
     paths = set(settings.pop("PYTHONPATH", "").split(os.pathsep)) - {"", str(ROOT)}
     return set(settings.items()) - {("PYTHONUTF8", "1"), ("GRPC_VERBOSITY", "ERROR")}, paths
 
@@ -202,7 +203,10 @@ def open_streams(unbuffered):
         raw = io.FileIO(fd, "w" if fd else "r", closefd=False)
         stream = io.TextIOWrapper(
             io.BufferedReader(raw) if fd == 0 else raw if unbuffered else io.BufferedWriter(raw),
-            errors=getattr(sys, name).errors,
+            encoding=os.environ.get("PYTHONIOENCODING"),
+            errors="strict"
+            if fd < 2 and "PYTHONIOENCODING" in os.environ
+            else getattr(sys, name).errors,
             line_buffering=fd == 2 or raw.isatty(),
             write_through=unbuffered,
         )
