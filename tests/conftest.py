@@ -28,7 +28,7 @@ TABLES_AT_ONCE = 6  # Shards gossip about every table, so each idle one slows th
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "table(**options): the options of the test's own table")
-    config.addinivalue_line("markers", "layouts(*layouts): shard counts, or 'peers', to run on")
+    config.addinivalue_line("markers", "layouts(*layouts, slow=[]): shard counts, or 'peers'")
     config.addinivalue_line("markers", "fresh_interpreters: see tests/support/forking.py")
     if not config.getoption("numprocesses", None):  # or this process only hands tests out
         forking.install()
@@ -56,8 +56,9 @@ def pytest_generate_tests(metafunc):
     if "layout" in metafunc.fixturenames:
         mark = metafunc.definition.get_closest_marker("layouts")
         # Peers repeat what 3 shards test, and take longer to start.
+        slow = ["peers", *(mark.kwargs.get("slow", []) if mark else [])]
         layouts = [
-            pytest.param(layout, marks=pytest.mark.slow if layout == "peers" else ())
+            pytest.param(layout, marks=pytest.mark.slow if layout in slow else ())
             for layout in (mark.args if mark else (1, 3))
         ]
         metafunc.parametrize("layout", layouts)

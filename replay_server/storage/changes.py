@@ -12,6 +12,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from replay_common.arrays import Array
+from replay_common.errors import InvalidInputError
 from replay_common.schema import Schema
 from replay_common.steps import Insertion, Name, Steps
 from replay_common.wire import replay_pb2 as pb
@@ -60,7 +61,10 @@ class SetSchema(Change):
         if table.schema:
             return None
         refuse_unknown_fields(message := pb.Schema.FromString(bytes(buffers[0])))
-        return cls(read_schema(message))
+        try:
+            return cls(read_schema(message))
+        except InvalidInputError as error:  # which a restore would take for a fault in the settings
+            raise ValueError(error) from None
 
     def apply(self, table: TableShard) -> None:
         table.set_schema(self.schema)

@@ -17,6 +17,7 @@ from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.schemas import write_nest
 from replay_server import Server, Table, machine
 from replay_server.core import senders
+from replay_server.core.store import links
 from replay_server.rpc import connections as connections
 from replay_server.rpc import message_size
 from tests.server.core import twin
@@ -234,10 +235,10 @@ def test_a_long_view_does_not_multiply_the_work_of_many_short_episodes():
                 await insert(table, 1, request)
             slots = store.ring.slots_between(0, count)
             tracemalloc.start()
-            reached = store.reach(store.before, slots, view.length)
+            reached = links.reach(store.before, slots, view.length)
             peak = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()
-            walked = store.walk(store.before, slots, 200)
+            walked = links.walk(store.before, slots, 200)
             assert sorted(reached) == sorted(walked[walked > 0])
             return peak
 

@@ -14,6 +14,7 @@ each_method = pytest.mark.parametrize("method", ["sample", "batches"])
 
 
 @each_method
+@pytest.mark.layouts(1, 2, 4, slow=[4])
 @pytest.mark.table(kind="prioritized", alpha=1)
 def test_it_holds_when_one_shard_gets_all_the_draws(table, actor, learner, method):
     def write():
@@ -24,6 +25,7 @@ def test_it_holds_when_one_shard_gets_all_the_draws(table, actor, learner, metho
 
 
 @each_method
+@pytest.mark.layouts(1, 2, 4, slow=[4])
 @pytest.mark.parametrize(
     ("kind", "view"), [("prioritized", Sequences(10, pad=False)), ("episodic", Episodes())]
 )

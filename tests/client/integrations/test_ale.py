@@ -33,7 +33,10 @@ def assert_stored(actor, learner, table, played, view):
     assert_identical(ordered(drawn), ordered(played))
 
 
-@pytest.mark.parametrize(("game", "limit"), [("Breakout", 30), ("SpaceInvaders", 150)])
+@pytest.mark.parametrize(
+    ("game", "limit"),
+    [("Breakout", 30), pytest.param("SpaceInvaders", 150, marks=pytest.mark.slow)],
+)
 def test_drawn_stacks_equal_frame_stack_observation(actor, learner, table, game, limit):
     frames = AtariPreprocessing(gym.make(f"ALE/{game}-v5", frameskip=1), terminal_on_life_loss=True)
     played, rng = [], np.random.default_rng(0)

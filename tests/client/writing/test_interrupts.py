@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import SEED, run_python
+from tests.support.pace import cases
 
 pytestmark = [pytest.mark.layouts(1), pytest.mark.table(kind="prioritized")]
 
@@ -91,7 +92,7 @@ WAYS = ["insert", "insert_batch", "insert_episode", "single_writer", "vector_wri
 
 @pytest.mark.layouts(2)
 @pytest.mark.table(kind="uniform", capacity=200_000)
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(["way"], cases(WAYS, quick=[("vector_writer",), ("close",)]))
 def test_signals_at_random_moments_lose_no_step_whose_call_returned(server, table, learner, way):
     wanted = 40 if way == "close" else 1000
     printed = run_python(INTERRUPTED_WRITING, server.address, table, way, wanted, SEED)

@@ -7,6 +7,7 @@ from replay_client import Episodes, Sequences, Transitions
 from tests.common.views.scenario import Player, Scenario
 from tests.server.core import twin
 from tests.support import KINDS, PATIENCE, assert_identical
+from tests.support.pace import cases
 
 ALPHA, EPSILON = 0.5, 0.25
 WRITERS = [  # num_envs, autoreset, priority_lag, and the form of final_obs
@@ -61,8 +62,7 @@ def check_view(learner, table, kind, scenario, view):
 
 
 @pytest.mark.table(alpha=ALPHA, epsilon=EPSILON)
-@pytest.mark.parametrize("width", [twin.SMALL, twin.LARGE])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "width"), cases(KINDS, twin.WIDTHS, quick=twin.EACH_ONCE))
 def test_all_writers_and_views_agree_with_the_twin(actor, learner, table, layout, kind, width):
     scenario = Scenario(width, seed=layout + width)
     rng = scenario.rng

@@ -33,6 +33,7 @@ from tests.server.core.columns import (
 )
 from tests.server.core.twin_table import TwinTable
 from tests.support import KINDS, SEED, assert_identical
+from tests.support.pace import cases
 
 depths = st.sampled_from([1, 1, 2, 4])
 views = st.one_of(
@@ -287,8 +288,7 @@ class TableAgainstTwin(RuleBasedStateMachine):
         assert (table.bytes == 0) == (not len(ring) and not waiting)
 
 
-@pytest.mark.parametrize("width", [twin.SMALL, twin.LARGE])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("kind", "width"), cases(KINDS, twin.WIDTHS, quick=twin.EACH_ONCE))
 def test_a_table_agrees_with_its_twin(kind, width, monkeypatch):
     # So that tables this small are scanned in slices, and their episodes walked in strides.
     monkeypatch.setattr(indexes, "_SCAN_SLICE", 3)

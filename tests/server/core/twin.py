@@ -12,7 +12,8 @@ from replay_client import Episodes, Transitions
 
 TERMINATED, TRUNCATED = 1, 2
 EPISODE_IDS = 10_000  # between one base and the next
-SMALL, LARGE = 3, 2048  # bytes in a frame: kept in the ring, or in chunks
+WIDTHS = SMALL, LARGE = 3, 2048  # bytes in a frame: kept in the ring, or in chunks
+EACH_ONCE = [("uniform", SMALL), ("prioritized", SMALL), ("episodic", LARGE)]  # kind and width
 _NOISE = np.random.default_rng(0).integers(0, 256, (101, LARGE), np.uint8)
 
 

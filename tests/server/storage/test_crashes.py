@@ -12,6 +12,7 @@ from replay_server.storage.files import read_records
 from tests.server.core import twin
 from tests.server.storage.inline import Traffic, contents, files, serve
 from tests.support import KINDS
+from tests.support.pace import cases
 
 
 @pytest.fixture
@@ -49,15 +50,15 @@ async def crash_after_every_few_requests(table, width, folder, seed):
     return seen
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("width", "capacity"), [(twin.SMALL, 40), (twin.LARGE, 150)])
-def test_a_crash_at_any_moment_loses_nothing(stepwise, tmp_path, kind, width, capacity):
+@pytest.mark.parametrize(("kind", "width"), cases(KINDS, twin.WIDTHS, quick=twin.EACH_ONCE))
+def test_a_crash_at_any_moment_loses_nothing(stepwise, tmp_path, kind, width):
+    capacity = 40 if width == twin.SMALL else 150
     table = Table("t", kind, capacity)
     seen = asyncio.run(crash_after_every_few_requests(table, width, tmp_path, capacity))
     assert seen >= {"snapshot.new", Code.ROWS}
 
 
-@pytest.mark.parametrize("kind", ["uniform", "prioritized"])
+@pytest.mark.parametrize("kind", [pytest.param("uniform", marks=pytest.mark.slow), "prioritized"])
 def test_nor_does_one_among_journals_kept_as_blocks(stepwise, monkeypatch, tmp_path, kind):
     def every_other(self):
         return self._journal_start is not None and self._journal.generation % 2

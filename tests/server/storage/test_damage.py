@@ -98,6 +98,10 @@ def a_run_of_billions_of_steps(parts):
     np.frombuffer(parts[1], RUN)["length"][0] = 2**40
 
 
+def an_unknown_dtype(parts):
+    parts[0][:] = parts[0].replace(b"int32", b"intE2")
+
+
 def a_position_past_int64(parts):
     parts[0][:8] = (2**63).to_bytes(8, "little")
 
@@ -109,6 +113,7 @@ def a_position_past_int64(parts):
         ("rows", Code.ROWS, a_run_of_billions_of_steps, "runs don't add up"),
         ("journal", Code.INSERT, a_position_past_int64, "out of range"),
         ("rows", Code.ROWS, a_position_past_int64, "out of range"),
+        ("rows", Code.SCHEMA, an_unknown_dtype, "intE2"),
     ],
 )
 def test_nonsense_under_a_sound_checksum_is_damage(tmp_path, prefix, code, forge, reason):
