@@ -22,6 +22,7 @@ class Code(enum.IntEnum):
     UPDATE = 15
     COUNTERS = 16
     LEDGER = 17
+    TRUNCATE = 18
     # In blocks.
     ROWS = 20
     # In snapshots.

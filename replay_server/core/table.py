@@ -133,9 +133,12 @@ class TableShard:
     def dismiss(self, sender: int, time: float, names: list[Name] | None = None) -> None:
         """Truncates the episodes of a sender that is gone. Giving their `names` saves a search."""
         self.selector.awaited.pop(sender, None)
-        before = self.inserted
         if names is None:
             names = [name for name in self.intake.open_episodes if name[0] == sender]
+        self.truncate(sender, time, names)
+
+    def truncate(self, sender: int, time: float, names: list[Name]) -> None:
+        before = self.inserted
         self._truncate(names)
         self._count_inserted(before, (time, sender, 0))
 

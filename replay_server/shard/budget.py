@@ -49,9 +49,13 @@ class Budget:
         self._watchers[table] = evicted
 
     def room_for_open_episodes(self, table: TableShard) -> int:
-        """Other tables' steps can be evicted for them, but not other tables' open episodes."""
-        others = self._sharing.keys() - {table} if table.spec.name not in self._own else ()
-        return table.max_bytes - sum(each.intake.claimed_bytes for each in others)
+        """Another table keeps its own open episodes, and its steps up to an equal share."""
+        if table.spec.name in self._own:
+            return table.max_bytes
+        others = self._sharing.keys() - {table}
+        share = self._shared // (len(others) + 1)
+        kept = (max(each.intake.claimed_bytes, min(self._sharing[each], share)) for each in others)
+        return table.max_bytes - sum(kept)
 
     def enforce(self, table: TableShard, allowance: int = 0) -> None:
         """Call this after a table has grown. `allowance` of its bytes are not counted."""
@@ -84,6 +88,7 @@ class Budget:
         if spec.name in self._warned or not table.size:
             return
         self._warned.add(spec.name)
+        step_bytes = (table.bytes - table.intake.claimed_bytes) / table.size
         log.warning(
             "table %r is evicting for bytes, with %s of this shard's %s steps held, to stay within "
             "%s. Its capacity would need max_bytes of about %s over all shards",
@@ -91,5 +96,5 @@ class Budget:
             f"{table.size:,}",
             f"{spec.share(table.shard):,}",
             "max_bytes" if spec.name in self._own else "the machine's memory",
-            f"{table.bytes / table.size * spec.capacity / 1e6:,.1f} MB",
+            f"{step_bytes * spec.capacity / 1e6:,.1f} MB",
         )

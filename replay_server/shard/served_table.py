@@ -13,14 +13,21 @@ from replay_common.drawn import Drawn
 from replay_common.draws import Shortfall
 from replay_common.errors import ReplayError
 from replay_common.schema import Schema
-from replay_common.steps import Insertion, Name
+from replay_common.steps import Insertion, Name, names_of
 from replay_common.views.view import View
 from replay_server.core.table import TableShard
 from replay_server.shard.absence import Absence
 from replay_server.shard.budget import SMALL_BATCH_BYTES, Budget
 from replay_server.shard.waiting import Waiting
 from replay_server.storage.change_log import ChangeLog, DiskError
-from replay_server.storage.changes import Dismiss, Insert, SetSchema, UpdatePriorities
+from replay_server.storage.changes import (
+    Change,
+    Dismiss,
+    Insert,
+    SetSchema,
+    Truncate,
+    UpdatePriorities,
+)
 
 
 class InsertResult(NamedTuple):
@@ -72,7 +79,11 @@ class ServedTable:
             if insertion.packed is not None:
                 waited = await self.waiting.wait_for_ratio()
             if not senders.has_applied(*sent):  # it may have come again meanwhile, on a new stream
-                refused = self._apply(insertion, request)
+                try:
+                    refused = self._apply(insertion, request)
+                except ReplayError:
+                    self._truncate_ended(insertion)
+                    raise
         error: ReplayError | None = self._too_large(max(refused.values())) if refused else None
         try:
             await self.changes.confirm()
@@ -100,6 +111,15 @@ class ServedTable:
         self._grow(change)
         return refused
 
+    def _truncate_ended(self, refused: Insertion) -> None:
+        """Its sender takes some episodes to be over, and will never speak of them again."""
+        names = [(refused.sender, name) for name in refused.truncated]
+        if refused.packed and (runs := refused.packed.steps.runs) is not None:
+            names += names_of(runs[runs["ending"] != 0])
+        if names := [name for name in names if name in self.table.intake.open_episodes]:
+            self.changes.append_soon(change := Truncate(refused.sender, time.time(), names))
+            self._grow(change)
+
     def _too_large(self, length: int) -> ReplayError:
         table = self.table
         room = (
@@ -109,7 +129,7 @@ class ServedTable:
         if others := len(table.intake.open_episodes):
             room += f", and its {others:,} other open episodes have to share those bytes"
         if taken := table.max_bytes - self._budget.room_for_open_episodes(table):
-            room += f", of which other tables' open episodes take {taken:,}"
+            room += f", of which other tables keep {taken:,}"
         return self.spec.too_long(length, room)
 
     def dismiss(self, sender: int, episodes: list[Name]) -> None:
@@ -117,7 +137,7 @@ class ServedTable:
         self.changes.append(change := Dismiss(sender, time.time(), episodes))
         self._grow(change)
 
-    def _grow(self, change: Insert | Dismiss) -> None:
+    def _grow(self, change: Change) -> None:
         table = self.table
         highest, inserted = table.selector.highest, table.inserted
         change.apply(table)

@@ -154,6 +154,27 @@ class Dismiss(Change):
 
 
 @dataclass
+class Truncate(Change):
+    code = Code.TRUNCATE
+    sender: int
+    time: float
+    episodes: list[Name]
+
+    def encode(self, table: TableShard) -> Buffers:
+        return [_ARRIVAL.pack(table.inserted, self.sender, self.time), encode_tuples(self.episodes)]
+
+    @classmethod
+    def decode(cls, buffers: Buffers, table: TableShard, positions: Positions) -> Self | None:
+        position, sender, time = _ARRIVAL.unpack(buffers[0])
+        return (
+            cls(sender, time, decode_tuples(buffers[1], 2)) if positions.go_to(position) else None
+        )
+
+    def apply(self, table: TableShard) -> None:
+        table.truncate(self.sender, self.time, self.episodes)
+
+
+@dataclass
 class UpdatePriorities(Change):
     code = Code.UPDATE
     keys: Array

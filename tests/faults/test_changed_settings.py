@@ -7,7 +7,7 @@ import pytest
 
 from replay_client import Actor, InvalidInputError, Learner, ReplayTimeoutError
 from replay_server import Server, Table
-from tests.support import PATIENCE, free_port, raises_naming
+from tests.support import PATIENCE, free_port, raises_naming, run_released
 from tests.support.shards import Shards
 
 STEPS = 500
@@ -43,6 +43,24 @@ def test_a_new_ratio_counts_from_the_change(tmp_path, shards, old, new):
     for _ in range(2):  # and the change is remembered
         with Server([table(new)], shards=shards, data_dir=tmp_path) as server:
             assert_ratio_holds(server.address, new)
+
+
+@pytest.mark.slow
+def test_so_it_does_for_data_of_the_release_which_stored_no_ratio(tmp_path):
+    script = """
+        import sys
+        from replay_client import Actor, Learner
+        from replay_server import Server, Table
+        table = Table("t", samples_per_insert=8, tolerance=100)
+        with Server([table], data_dir=sys.argv[1]) as server:
+            with Actor(server.address) as actor, Learner(server.address) as learner:
+                for _ in range(50):
+                    actor.insert_batch("t", list(range(10)))
+                    learner.sample("t", 80)
+    """
+    run_released(script, tmp_path)
+    with Server([table(4)], data_dir=tmp_path) as server:
+        assert_ratio_holds(server.address, 4)
 
 
 @pytest.mark.slow

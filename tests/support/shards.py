@@ -1,11 +1,14 @@
 """Shard processes that nothing restarts, each also behind a proxy, and what they hold."""
 
+import contextlib
 import functools
 import os
+import resource
 import signal
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 
 from replay_client import Learner
 from replay_client.reading import read_pages
@@ -140,3 +143,14 @@ def play(writer, first, stop, *, terminated=False):
 
 def is_up(client, table, index):
     return client.info(table).shards[index].up
+
+
+@contextlib.contextmanager
+def full_disk(pid):
+    """A limit on the size of files fails writes as a full disk does, and needs no mount."""
+    process = psutil.Process(pid)
+    process.rlimit(resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))
+    try:
+        yield
+    finally:
+        process.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)

@@ -11,7 +11,8 @@ from replay_server.core.records import Buffers, Code, Encoded, Loaders, Relocate
 from replay_server.core.store.episodes import EpisodeStore
 
 _PIECE_BYTES = 1100  # its Python objects, which dwarf a piece of one small step
-_SMALL_PIECE_BYTES = 16_384  # the next piece is joined to one that holds less
+# Each piece repeats an observation, so the next is joined to one with fewer bytes or steps.
+_SMALL_PIECE_BYTES, _SMALL_PIECE_STEPS = 16_384, 8
 _BATCH_BYTES = MIB  # episodes move to the store a little at a time, so none is held twice
 
 
@@ -20,6 +21,13 @@ class _OpenEpisode:
     pieces: list[Steps] = field(default_factory=list)
     length: int = 0
     bytes: float = 0  # once stored, chunks included
+
+
+def _has_small_piece(episode: _OpenEpisode) -> bool:
+    if not episode.pieces:
+        return False
+    last = episode.pieces[-1]
+    return last.count < _SMALL_PIECE_STEPS or pieces.size(last) < _SMALL_PIECE_BYTES
 
 
 class WholeEpisodes(Intake):
@@ -31,6 +39,8 @@ class WholeEpisodes(Intake):
         self.open: dict[Name, _OpenEpisode] = {}
         self._steps = self._pieces = 0
         self._open_bytes = 0.0
+        obs_columns = store.columns[: store.schema.obs_fields]
+        self._piece_bytes = _PIECE_BYTES + sum(column.cells[0].nbytes for column in obs_columns)
 
     @property
     def open_episodes(self) -> Collection[Name]:
@@ -39,11 +49,11 @@ class WholeEpisodes(Intake):
     @property
     def bytes(self) -> int:
         cells = self._steps * (self._store.ring.bytes_per_slot - self._store.slot_bytes)
-        return cells + self._pieces * _PIECE_BYTES
+        return cells + self._pieces * self._piece_bytes
 
     @property
     def claimed_bytes(self) -> int:
-        return int(self._open_bytes) + self._pieces * _PIECE_BYTES
+        return int(self._open_bytes) + self._pieces * self._piece_bytes
 
     @property
     def spared_steps(self) -> int:
@@ -66,7 +76,7 @@ class WholeEpisodes(Intake):
             episode = self.open[name] if start and name in self.open else _OpenEpisode()
             if start != episode.length:
                 continue
-            added += 0 if ending else _PIECE_BYTES
+            added += 0 if ending or _has_small_piece(episode) else self._piece_bytes
             # Open episodes can't be evicted, so together they must fit.
             size = added + (episode.bytes if ending else claimed)
             if start + length > self._store.ring.slots or size > max_bytes:
@@ -124,7 +134,7 @@ class WholeEpisodes(Intake):
         episode.bytes += added
         self._steps += piece.count
         self._open_bytes += added
-        if episode.pieces and pieces.size(episode.pieces[-1]) < _SMALL_PIECE_BYTES:
+        if _has_small_piece(episode):
             episode.pieces[-1] = pieces.join([episode.pieces[-1], piece], self._store)
         else:
             episode.pieces.append(piece)

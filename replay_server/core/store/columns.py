@@ -117,7 +117,7 @@ class ChunkColumn(Column):
         cells[moving] = targets << _ROW_BITS | cells[moving] & _ROW_MASK
 
     def bytes_by_run(self, cells: Array, firsts: Array, repeated: Array) -> Array:
-        rows = self._chunks["rows"][cells >> _ROW_BITS]
+        rows = self._chunks["owned"][cells >> _ROW_BITS]
         shares = (self._chunks["size"][cells >> _ROW_BITS] + _OVERHEAD) / np.maximum(rows, 1)
         # A repeated row frees its bytes only if it has its chunk to itself.
         freed = shares[firsts] * (repeated & (rows[firsts] == 1))

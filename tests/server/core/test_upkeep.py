@@ -1,5 +1,6 @@
 """What a table keeps beside its steps stays in proportion."""
 
+import dataclasses
 import tracemalloc
 
 import numpy as np
@@ -18,11 +19,11 @@ def table_of(kind, obs_fields):
     return table_shard(table_spec(kind, 10_000), schema)
 
 
-def step_all(table, episodes, number):
+def step_all(table, episodes, number, width=1):
     runs = np.zeros(episodes, RUN)
     runs["episode"], runs["start"], runs["length"] = np.arange(episodes), number, 1
-    obs = [np.zeros((2 * episodes, 1), np.uint8)] * table.schema.obs_fields
-    rest = [np.zeros((episodes, width), np.uint8) for width in (1, 4)]
+    obs = [np.zeros((2 * episodes, width), np.uint8)] * table.schema.obs_fields
+    rest = [np.zeros((episodes, size), np.uint8) for size in (1, 4)]
     insert_steps(table, Steps(episodes, obs, rest, runs))
 
 
@@ -34,6 +35,19 @@ def test_open_episodes_of_many_fields_take_about_the_bytes_that_they_count():
     taken = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert 0.5 < taken / table.bytes < 1.25
+
+
+def test_so_do_open_episodes_of_large_plain_frames_that_come_one_by_one():
+    parts = {"obs": np.zeros(30_000, np.uint8), "action": np.uint8(0), "reward": np.float32(0)}
+    spec = dataclasses.replace(table_spec("episodic", 10_000), compression="none")
+    table = table_shard(spec, Schema({name: infer(value, name) for name, value in parts.items()}))
+    tracemalloc.start()
+    for number in range(40):
+        step_all(table, 4, number, width=30_000)
+    taken = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert 0.95 < taken / table.bytes < 1.05
+    assert table.bytes < 1.15 * 40 * 4 * 30_000
 
 
 def test_open_episodes_that_arrive_step_by_step_take_little_more_than_their_steps():

@@ -6,11 +6,12 @@ import numpy as np
 import psutil
 import pytest
 
-from replay_client import Actor, Episodes, InvalidInputError
+from replay_client import Actor, Episodes, InvalidInputError, Learner
 from replay_common.limits import MIB
 from replay_server import Server, Table
-from tests.support import episode, raises_naming, run_python
+from tests.support import episode, eventually, raises_naming, run_python
 from tests.support.cgroups import memory_cap
+from tests.support.shards import Shards, full_disk
 
 pytestmark = pytest.mark.layouts(1)
 
@@ -31,6 +32,41 @@ def test_open_episodes_count_within_max_bytes(actor, table, width):
     info = actor.info(table)
     assert (info.inserted, info.dropped) == (2 * 20 * steps, 0)
     assert info.size >= 20 * steps
+
+
+def test_open_episodes_spare_another_tables_share():
+    tables, noise = [Table("demos"), Table("episodes", "episodic")], np.ones((2000, 1000), np.uint8)
+    with Shards(tables, 1, memory=132 * MIB) as shards, Actor(shards.addresses) as actor:
+        actor.insert_batch("demos", noise)
+        actor.flush()
+        writer = actor.writer("episodes")
+        writer.reset(noise[0])
+        with raises_naming(InvalidInputError, "too large", "other tables keep"):
+            for step in range(30_000):
+                writer.step(0, noise[0], 0, False, False)
+                if step % 500 == 0:
+                    actor.flush()
+        assert actor.info("demos").size == 2000
+
+
+def test_a_restart_gives_open_episodes_no_more_room(tmp_path):
+    frames = np.zeros((400, 64, 64), np.uint8)
+    frames[:, :20] = np.random.default_rng(0).integers(0, 256, (400, 20, 64))
+    table = Table("t", "episodic", max_bytes=400_000)
+    with Shards([table], 1, tmp_path) as shards, Actor(shards.addresses) as actor:
+        writer = actor.writer("t")
+        writer.reset(frames[0])
+        with raises_naming(InvalidInputError, "too large"):
+            for step, frame in enumerate(frames):
+                writer.step(0, frame, 0, False, False)
+                actor.flush()
+                assert actor.info("t").bytes <= 400_000
+                if step == 100:  # a refused write brings on a snapshot
+                    with full_disk(shards.pid(0)), Learner(shards.addresses) as learner:
+                        learner.update_priorities("t", [5], [1.0])
+                    eventually(lambda: not any(tmp_path.rglob("journal-0000000000")))
+                    shards.restart(0)
+        assert step > 101
 
 
 @pytest.mark.fresh_interpreters
@@ -90,8 +126,8 @@ def test_a_shard_lives_within_a_real_cap(tmp_path):
             writer = actor.writer("episodes", num_envs=20, autoreset="disabled")
             for _ in range(3):
                 writer.reset(noise[0])
-                for step in range(1, 501):
-                    writer.step(zeros, noise[step % 100], zeros, no | (step == 500), no)
+                for step in range(1, 301):
+                    writer.step(zeros, noise[step % 100], zeros, no | (step == 300), no)
             actor.flush()
             before, survived = counters(actor), shard.is_running()
         with capped_server() as server, Learner(server.address) as learner:
@@ -100,6 +136,6 @@ def test_a_shard_lives_within_a_real_cap(tmp_path):
     with memory_cap(320 * MIB) as members:
         survived, before, after = json.loads(run_python(script, members, tmp_path))
     assert survived
-    assert [inserted for inserted, _, _ in before] == [20_000, 30_000]
+    assert [inserted for inserted, _, _ in before] == [20_000, 18_000]
     assert 100 * MIB < sum(held for _, _, held in before) <= 0.6 * 220 * MIB
     assert after == before

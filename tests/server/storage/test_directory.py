@@ -1,17 +1,16 @@
 """A data directory under real shard processes."""
 
-import resource
 import shutil
 
 import numpy as np
-import psutil
 import pytest
 
 from replay_client import Actor, InvalidInputError, Learner, ReplayError, ReplayTimeoutError
+from replay_common.steps import TERMINATED, TRUNCATED
 from replay_server import Server, Table
 from tests.server.storage.inline import files
 from tests.support import PATIENCE, assert_identical, eventually, free_port, raises_naming
-from tests.support.shards import Shards
+from tests.support.shards import Shards, full_disk, play, stored_runs
 
 pytestmark = pytest.mark.slow
 
@@ -69,18 +68,14 @@ def test_on_a_full_disk_inserts_are_refused_and_draws_go_on(tmp_path, caplog):
     ):
         actor.insert_batch("t", np.arange(2))
         actor.flush()
-        # A limit on the size of files fails writes as a full disk does, and needs no mount.
-        shard = psutil.Process(shards._running[0].process.pid)
-        shard.rlimit(resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))
-        actor.insert_batch("t", np.arange(100, 107))
-        with raises_naming(ReplayError, "7 steps", "disk"):
-            actor.flush()
-        batch = learner.sample("t", 100)
-        learner.update_priorities("t", batch.keys, 1 + 2 * batch.data)
-        assert set(learner.sample("t", 100).probabilities) == {0.25, 0.75}
-        assert "memory only" in caplog.text
-
-        shard.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+        with full_disk(shards.pid(0)):
+            actor.insert_batch("t", np.arange(100, 107))
+            with raises_naming(ReplayError, "7 steps", "disk"):
+                actor.flush()
+            batch = learner.sample("t", 100)
+            learner.update_priorities("t", batch.keys, 1 + 2 * batch.data)
+            assert set(learner.sample("t", 100).probabilities) == {0.25, 0.75}
+            assert "memory only" in caplog.text
         actor.insert("t", 2, priority=4)
         actor.flush()
         eventually(lambda: not any(tmp_path.rglob("journal-0000000000")))  # a snapshot caught up
@@ -91,6 +86,25 @@ def test_on_a_full_disk_inserts_are_refused_and_draws_go_on(tmp_path, caplog):
             1: 3 / 8,
             2: 0.5,
         }
+
+
+@pytest.mark.parametrize("kind", ["uniform", "episodic"])
+def test_an_episode_whose_ending_a_full_disk_refused_is_truncated(tmp_path, kind):
+    with Shards([Table("t", kind)], 1, tmp_path) as shards, Actor(shards.addresses) as actor:
+        writer = actor.writer("t")
+        writer.reset(0)
+        play(writer, 0, 3)
+        actor.flush()
+        with full_disk(shards.pid(0)), raises_naming(ReplayError, "1 steps", "disk"):
+            play(writer, 3, 4, terminated=True)
+            actor.flush()
+        writer.reset(10)
+        play(writer, 10, 11, terminated=True)
+        actor.flush()
+        for _ in range(2):
+            runs = [(run.obs, run.ending) for run in stored_runs(shards.addresses, "t")]
+            assert runs == [([0, 1, 2, 3], TRUNCATED), ([10, 11], TERMINATED)]
+            shards.restart(0)
 
 
 @pytest.mark.parametrize("rows", [8, 4000], ids=["small requests", "large requests"])
