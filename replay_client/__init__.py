@@ -14,6 +14,7 @@ from replay_common.errors import (
     UnauthorizedError,
     UnavailableError,
 )
+from replay_common.ragged import Ragged
 from replay_common.tls import TLS
 from replay_common.views.episodes import Episodes
 from replay_common.views.sequences import Sequences
@@ -27,6 +28,7 @@ __all__ = [
     "Episodes",
     "InvalidInputError",
     "Learner",
+    "Ragged",
     "ReplayError",
     "ReplayTimeoutError",
     "Sequences",

@@ -8,14 +8,13 @@ from replay_client.session.cluster import Cluster
 from replay_client.session.session import Session
 from replay_client.weights import fetch
 from replay_client.writing import bulk
-from replay_client.writing.builder import NO_PRIORITY
+from replay_client.writing.builder import FIELDS, NO_PRIORITY
 from replay_client.writing.outbox import Outbox
 from replay_client.writing.single_writer import SingleWriter
 from replay_client.writing.vector_writer import AUTORESET_MODES, VectorWriter
 from replay_client.writing.writer import Writer
 from replay_common import limits
 from replay_common.errors import InvalidInputError
-from replay_common.nests import infer
 from replay_common.schema import Schema
 
 
@@ -23,15 +22,16 @@ class Actor(Client[Outbox]):
     """Checks and copies each value at its call, and sends it in the background, exactly once."""
 
     def insert(self, table: str, item: Any, priority: Any = None) -> None:
-        """One item: arrays or scalars, nested in dicts, tuples or lists."""
+        """One item: arrays, scalars, text or bytes, nested in dicts, tuples or lists."""
         outbox = self._link(table)
         priority = NO_PRIORITY if priority is None else outbox.magnitude(priority)
         if outbox.copy_item is None:
+            infer = outbox.spec.field_types.infer
             outbox.declaration.declare(False, lambda: Schema({"item": infer(item, "item")}))
             assert outbox.copy_item is not None
         row: list[Any] = [outbox.bulk_id, 0, priority]
         outbox.copy_item(item, row)
-        outbox.commit(tuple(row))
+        outbox.commit(tuple(row), outbox.scale.weigh(row[FIELDS:]) if outbox.scale else 1)
 
     def insert_batch(self, table: str, batch: Any, priorities: Any = None) -> None:
         """Many items, as one with a leading axis on every leaf."""

@@ -1,6 +1,6 @@
 """The client that draws batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from replay_common.arrays import as_array
 from replay_common.errors import InvalidInputError
 from replay_common.priorities import checked_priorities
 from replay_common.tls import TLS
+from replay_common.views.choice import checked_paths
 from replay_common.views.view import View
 
 
@@ -48,13 +49,17 @@ class Learner(Client[SampleLink]):
         batch_size: int,
         *,
         view: View | None = None,
+        fields: Iterable[str] | None = None,
         beta: float | Anneal = 0.4,
         replace: bool = True,
         timeout: float | None = None,
     ) -> Batch:
-        """One batch, which reflects every update that this learner has made."""
+        """One batch, which reflects every update that this learner has made.
+
+        `fields` names the parts of its data to bring, by paths such as "obs.camera".
+        """
         deadline, beta = self._session.deadline(timeout), _checked_beta(beta)
-        sampler = self._sampler(table, batch_size, view, replace, deadline)
+        sampler = self._sampler(table, batch_size, view, fields, replace, deadline)
         return sampler.draw(1, deadline)[0].weighted(beta)
 
     def batches(
@@ -64,6 +69,7 @@ class Learner(Client[SampleLink]):
         *,
         prefetch: int = 4,
         view: View | None = None,
+        fields: Iterable[str] | None = None,
         beta: float | Anneal = 0.4,
         replace: bool = True,
         timeout: float | None = None,
@@ -71,7 +77,7 @@ class Learner(Client[SampleLink]):
         """Endless batches, never more than `prefetch` ahead. `timeout` is for each one."""
         deadline, beta = self._session.deadline(timeout), _checked_beta(beta)
         prefetch = limits.whole_number("prefetch", prefetch, 1)
-        sampler = self._sampler(table, batch_size, view, replace, deadline)
+        sampler = self._sampler(table, batch_size, view, fields, replace, deadline)
         return Batches(self, sampler, beta, prefetch, timeout)
 
     def update_priorities(self, table: str, keys: Any, priorities: Any) -> None:
@@ -105,10 +111,18 @@ class Learner(Client[SampleLink]):
         return publish(self._session.cluster(deadline), weights, deadline)
 
     def _sampler(
-        self, table: str, batch_size: int, view: View | None, replace: bool, deadline: Deadline
+        self,
+        table: str,
+        batch_size: int,
+        view: View | None,
+        fields: Iterable[str] | None,
+        replace: bool,
+        deadline: Deadline,
     ) -> Sampler:
         batch_size = limits.whole_number("batch_size", batch_size, 1)
-        return Sampler(self._link(table, deadline), batch_size, view, not replace)
+        return Sampler(
+            self._link(table, deadline), batch_size, view, not replace, checked_paths(fields)
+        )
 
     def _new_link(self, session: Session[SampleLink], cluster: Cluster, table: str) -> SampleLink:
         return SampleLink(session, cluster, table, self._seed)

@@ -37,15 +37,16 @@ class Page:
 
     @property
     def nbytes(self) -> int:
-        return self.steps.count * self.schema.row_bytes
+        blob_bytes = int(self.steps.blob_bytes(self.schema.varying).sum())
+        return self.steps.count * self.schema.row_bytes + blob_bytes
 
     def positions(self) -> Array:
         """Each step's number on its shard. A page is sorted by episode, so these may not rise."""
         stamps = self.steps.stamps
         return self.start + (np.arange(self.steps.count) if stamps is None else stamps)
 
-    def columns(self) -> list[Array]:
-        """Each field in its own dtype and shape, read-only."""
+    def columns(self) -> list[Any]:
+        """Each field as a batch would have it. Arrays may be read-only."""
         both = zip(self.schema.fields, self.steps.columns, strict=True)
         return [field.decode(rows, (len(rows),)) for field, rows in both]
 
@@ -66,7 +67,7 @@ def read_pages(client: Client[Any], table: str, shard: int, start: int = 0) -> I
         if not reply.HasField("steps"):
             return
         schema = read_schema(reply.schema)
-        steps = read_steps(reply.steps, schema, plain, sender=0, trusted=True).steps
+        steps = read_steps(reply.steps, schema, plain, sender=0, trusted=True).unpack(schema)
         if steps.runs is not None:
             steps.runs["sender"] = read_vector(reply.writers, "uint64", "writers", len(steps.runs))
         request.start, request.stop = reply.stop, request.stop or reply.inserted

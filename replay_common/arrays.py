@@ -21,6 +21,7 @@ DTYPE_ADVICE = (
     "A table's first insert fixes its dtypes: give that one the dtype that you need, such as 0.0 "
     "or np.float32(0) rather than 0"
 )
+RAGGED_ADVICE = "If its length is to vary, name it in Table(ragged=[...]) before the first insert"
 
 
 @functools.cache
@@ -79,7 +80,7 @@ def _from_torch(tensor: Any, where: str) -> Any:
         raise InvalidInputError(f"{where}: this tensor can't be stored ({error})") from None
 
 
-def cast(array: Array, dtype: np.dtype[Any], where: str) -> Array:
+def cast(array: Array, dtype: np.dtype[Any], where: str, advice: str = DTYPE_ADVICE) -> Array:
     """`array` as `dtype`, if its values survive, or only change float width without overflow."""
     if array.dtype == dtype:
         return array
@@ -96,7 +97,7 @@ def cast(array: Array, dtype: np.dtype[Any], where: str) -> Array:
     if lost.any():
         raise InvalidInputError(
             f"{where}: expected {dtype.name}, got {array.dtype.name} {array[lost].flat[0]}, which "
-            f"{dtype.name} can't hold. {DTYPE_ADVICE}"
+            f"{dtype.name} can't hold. {advice}".strip()
         )
     return result
 
@@ -114,12 +115,23 @@ def _saturated(whole: Array, real: Array) -> Array | bool:
 
 def as_rows(array: Array) -> Rows:
     """The bytes of each entry along the first axis. It may share memory with `array`."""
+    if array.dtype == object:  # the blobs of a field that varies in size
+        return array.reshape(-1, 1)
     flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     return flat.reshape(len(array), flat.size // max(len(array), 1))
 
 
 def joined_rows(parts: list[bytes], count: int, row_bytes: int) -> Rows:
     return np.frombuffer(b"".join(parts), np.uint8).reshape(count, row_bytes)
+
+
+def as_objects(values: list[Any]) -> Array:
+    """`np.array` would make them fixed-width strings, and drop the zeros at their ends."""
+    return np.fromiter(values, object, len(values))
+
+
+def sizes_of(blobs: Any) -> Array:
+    return np.fromiter(map(len, blobs), np.int64, len(blobs))
 
 
 def ranges(starts: Array, lengths: Array) -> Array:

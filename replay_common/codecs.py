@@ -9,21 +9,23 @@ import functools
 
 import numpy as np
 
-from replay_common import chunks
+from replay_common import chunks, limits
 from replay_common.arrays import Array, Rows
 from replay_common.chunks import Chunks
 from replay_common.errors import InvalidInputError
 from replay_common.fields import Field
 from replay_common.unpacking import unpack
+from replay_common.variable_fields import VariableField
 
 _BEST_COMPRESSION = 64  # about the most by which real frames shrink
+_MOST_REPEATS = 255  # a chunk's rows are counted in one byte
 
 
 class Codec(abc.ABC):
     field: Field
     cell_bytes: int
     least_bytes: float  # that a row can be expected to take, with its share of a chunk
-    rows_per_chunk: int  # 0 if there are no chunks
+    rows_per_chunk: int  # that it takes to compress well; 0 if they are not compressed together
 
     @abc.abstractmethod
     def pack(self, rows: Rows, run_lengths: Array) -> Chunks | None:
@@ -80,8 +82,44 @@ class Compressed(Codec):
         return cells, sent
 
 
+class Blobs(Codec):
+    """For a field that varies in size. A chunk is one blob, for all the rows that repeat it."""
+
+    field: VariableField
+
+    def __init__(self, field: VariableField) -> None:
+        self.field, self.rows_per_chunk = field, 0
+        self.least_bytes = self.cell_bytes = 8
+
+    def pack(self, rows: Array, run_lengths: Array) -> Chunks:
+        blobs = rows.reshape(-1)
+        is_first = np.arange(len(blobs)) % _MOST_REPEATS == 0
+        is_first[1:] |= blobs[1:] != blobs[:-1]
+        return Chunks(
+            blobs[is_first].tolist(), np.diff(np.flatnonzero(is_first), append=len(blobs))
+        )
+
+    def receive(
+        self, sent: Rows | Chunks, run_lengths: Array, trusted: bool
+    ) -> tuple[Array, Chunks]:
+        path, count = self.field.path, int(run_lengths.sum())
+        assert isinstance(sent, Chunks)
+        if (rows := sent.rows.sum()) != count or not sent.rows.all():
+            raise InvalidInputError(
+                f"{path}: expected {count:,} rows, at least one for each blob; got {rows:,}"
+            )
+        if not trusted:
+            largest = max(map(len, sent.blobs))
+            limits.within(f"{path}: bytes in one value", largest, limits.MAX_ITEM_BYTES)
+            self.field.check_blobs(sent.blobs)
+        cells = np.repeat(np.arange(1, len(sent.rows) + 1), sent.rows)
+        return cells, Chunks(sent.blobs, np.ones_like(sent.rows))
+
+
 @functools.lru_cache(maxsize=4096)
 def codec_for(field: Field, compression: str) -> Codec:
+    if isinstance(field, VariableField):
+        return Blobs(field)
     large = field.row_bytes >= chunks.MIN_ROW_BYTES
     # A shard has to add rewards up, so it must be able to read them.
     return (Compressed if large and compression == "auto" and not field.is_reward else Plain)(field)

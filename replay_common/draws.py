@@ -9,7 +9,7 @@ from replay_common.settings import TableSpec
 from replay_common.views.episodes import Episodes
 from replay_common.views.items import Items
 from replay_common.views.transitions import Transitions
-from replay_common.views.view import StepBytes, View
+from replay_common.views.view import View
 
 _ITEMS, _TRANSITIONS, _EPISODES = Items(), Transitions(), Episodes()
 
@@ -63,13 +63,6 @@ def resolve_view(spec: TableSpec, view: View | None, schema: Schema) -> View:
 def step_view(schema: Schema) -> View:
     """The view of one step by itself."""
     return _TRANSITIONS if schema.episodic else _ITEMS
-
-
-def step_bytes(schema: Schema, packed_by: TableSpec | None = None) -> StepBytes:
-    """With `packed_by`, what that table keeps in chunks is left out."""
-    sizes = [packed_by.codec(f).cell_bytes if packed_by else f.row_bytes for f in schema.fields]
-    reward = sum(sizes[number] for number in schema.numbers.get("reward", ()))
-    return StepBytes(sum(sizes[: schema.obs_fields]), sum(sizes[schema.obs_fields :]), reward)
 
 
 def shortfall(

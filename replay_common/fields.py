@@ -3,17 +3,19 @@
 import functools
 import math
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from replay_common.arrays import ITEM_SIZES, Array, Rows, as_array, cast, dtype_named
+from replay_common.arrays import ITEM_SIZES, RAGGED_ADVICE, Array, Rows, as_array, cast, dtype_named
+from replay_common.chunks import Chunks
 from replay_common.errors import InvalidInputError
+from replay_common.unpacking import unpack
 
-# Checks a value, and appends one bytes object for each of its fields to a list.
-Copier = Callable[[Any, list[Any]], None]
+Copies = list[Any]  # one for each field of a value: mostly its bytes. Only the field looks inside.
+Copier = Callable[[Any, Copies], None]  # checks a value, and appends its copies
 
 _STRUCT_CODES = {np.dtype(code).name: code for code in "?bhiqBHIQfd"}
 
@@ -26,13 +28,26 @@ class Field:
     dtype: str
     shape: tuple[int, ...]
 
-    @functools.cached_property
+    varies: ClassVar[bool] = False  # in size, from value to value
+
+    @property
     def row_bytes(self) -> int:
+        """Of a value as the user has it, as far as that is known beforehand."""
+        return self._row_bytes
+
+    @functools.cached_property
+    def _row_bytes(self) -> int:
         return ITEM_SIZES[self.dtype] * math.prod(self.shape)
 
     @property
     def is_reward(self) -> bool:
         return self.path.startswith("reward")
+
+    def count_rows(self, value: Any) -> int:
+        """The length of a value's leading axis."""
+        if not (shape := as_array(value, self.path).shape):
+            raise InvalidInputError(f"{self.path}: expected a leading axis, got a scalar")
+        return int(shape[0])
 
     def conform(self, value: Any, lead: tuple[int, ...] = ()) -> Array:
         """`value` as an array of this field's dtype, if it has the right shape."""
@@ -41,8 +56,14 @@ class Field:
         array = as_array(value, self.path)
         if array.shape != lead + self.shape:
             axis = f" (a leading axis of {lead[0]}, then {self.shape})" if lead else ""
+            rest = array.shape[len(lead) :]
+            only_length = len(rest) == len(self.shape) and rest != self.shape == (
+                *self.shape[:1],
+                *rest[1:],
+            )
             raise InvalidInputError(
                 f"{self.path}: expected shape {lead + self.shape}{axis}, got {array.shape}"
+                + (f". {RAGGED_ADVICE}" if only_length else "")
             )
         if self.is_reward and array.dtype.kind in "biu":
             return array.astype(np.float32)  # promised, even where it rounds
@@ -80,10 +101,36 @@ class Field:
 
         return copy
 
-    def rows(self, copies: list[bytes], count: int) -> Rows:
+    def rows(self, copies: list[Any], count: int) -> Rows:
         """What copiers gave for `count` values, as rows."""
         return np.frombuffer(b"".join(copies), np.uint8).reshape(count, self.row_bytes)
 
-    def decode(self, rows: Rows | bytes, lead: tuple[int, ...]) -> Array:
-        """Rows as the user gets them. The result shares their memory."""
+    def copy_of(self, rows: Rows) -> Any:
+        """The reverse, as one copy with a leading axis."""
+        return rows.tobytes()
+
+    def padding(self, count: int) -> Rows:
+        return np.zeros((count, self.row_bytes), np.uint8)
+
+    def unpack(self, chunks: Chunks, wanted: Sequence[Array]) -> list[Rows]:
+        """The rows that each array of `wanted` numbers, from 1. 0 is padding."""
+        return unpack(chunks, self.row_bytes, wanted)
+
+    def decoded_bytes(self, chunks: Chunks, wanted: Array) -> int:
+        """What those rows will take beyond `row_bytes` each."""
+        return 0
+
+    def decode(self, rows: Rows | bytes, lead: tuple[int, ...]) -> Any:
+        """Rows as the user gets them. The result may share their memory."""
         return np.ndarray(lead + self.shape, dtype_named(self.dtype), rows)
+
+    def decode_all(self, outputs: list[Rows], lead: tuple[int, ...]) -> list[Any]:
+        """The same for outputs that may have values in common, as `obs` and `next_obs` do."""
+        return [self.decode(rows, lead) for rows in outputs]
+
+    def only(self, values: Any) -> Any:
+        """The one value along a leading axis of 1."""
+        return values[0, ...].copy()
+
+    def __str__(self) -> str:
+        return f"{self.path} {self.dtype} {self.shape}"

@@ -1,17 +1,18 @@
 """Nests: how a value's fields are arranged in dicts, tuples and lists."""
 
 import collections
+import dataclasses
 import functools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from replay_common import limits
-from replay_common.arrays import Array, as_array, name_of
+from replay_common.arrays import RAGGED_ADVICE, Array, as_array, name_of
 from replay_common.errors import InvalidInputError
 from replay_common.fields import Copier, Field
 
@@ -41,6 +42,7 @@ class Branch:
             )
         if not isinstance(value, tuple | list) or len(value) != len(self.children):
             size = f" of {len(value)}" if isinstance(value, tuple | list) else ""
+            size += f". {RAGGED_ADVICE}" if size and self.kind == "list" else ""
             raise InvalidInputError(
                 f"{self.path}: expected a {self.kind} of {len(self.children)}, "
                 f"got {type(value).__name__}{size}"
@@ -86,29 +88,43 @@ def _remade(name: str, keys: tuple[str, ...], values: tuple[Any, ...]) -> Any:
 
 
 def infer(
-    value: Any, path: str, batched: bool = False, most: int = limits.MAX_FIELDS, depth: int = 0
+    value: Any,
+    path: str,
+    batched: bool = False,
+    most: int = limits.MAX_FIELDS,
+    special: Callable[[Any, str, bool], Field | None] = lambda value, path, batched: None,
+    depth: int = 0,
 ) -> Nest:
-    """The nest of a first value. If `batched`, each leaf's first axis is not part of it."""
+    """The nest of a first value. If `batched`, each leaf's first axis is not part of it.
+
+    `special` may give the field for a value. Otherwise it is a container, or has a fixed size.
+    """
     limits.within(f"{path}: levels of nesting", depth, limits.MAX_NESTING)
     keys: tuple[Key, ...] = ()
+    if field := special(value, path, batched):
+        return field
     if isinstance(value, Mapping):
         kind, keys, values = "dict", tuple(_key(key, path) for key in value), list(value.values())
     elif isinstance(value, tuple | list) and not (batched and _all_scalars(value)):
         kind, values = "tuple" if isinstance(value, tuple) else "list", list(value)
         keys = getattr(value, "_fields", ())
     else:
-        array = as_array(value, path)
-        if batched and not array.ndim:
-            raise InvalidInputError(f"{path}: expected a leading axis, got a scalar")
-        dtype = "float32" if path.startswith("reward") else name_of(array.dtype)
-        return Field(path, dtype, array.shape[batched:])
+        return fixed_field(value, path, batched)
     limits.within(f"{path}: fields (np.asarray makes a list one)", len(values), most)
     children = tuple(
-        infer(child, child_path(path, key), batched, most, depth + 1)
+        infer(child, child_path(path, key), batched, most, special, depth + 1)
         for key, child in zip(keys or range(len(values)), values, strict=True)
     )
     type_name = type(value).__name__ if kind == "tuple" and keys else ""
     return Branch(path, kind, keys, children, type_name)
+
+
+def fixed_field(value: Any, path: str, batched: bool) -> Field:
+    array = as_array(value, path)
+    if batched and not array.ndim:
+        raise InvalidInputError(f"{path}: expected a leading axis, got a scalar")
+    dtype = "float32" if path.startswith("reward") else name_of(array.dtype)
+    return Field(path, dtype, array.shape[batched:])
 
 
 def child_path(path: str, key: Key) -> str:
@@ -159,6 +175,25 @@ def unflatten(nest: Nest, arrays: Iterator[Any]) -> Any:
     if isinstance(nest, Field):
         return next(arrays)
     return nest.join([unflatten(child, arrays) for child in nest.children])
+
+
+class _Absent(Branch):
+    def join(self, values: list[Any]) -> None:
+        return None
+
+
+def pruned(nest: Nest, keep: Iterator[bool]) -> Nest | None:
+    """Without some fields. A dict loses their keys, and a tuple or list has None in their place."""
+    if isinstance(nest, Field):
+        return nest if next(keep) else None
+    children = [pruned(child, keep) for child in nest.children]
+    if not any(children):
+        return None
+    if nest.kind == "dict":
+        keys = tuple(key for key, child in zip(nest.keys, children, strict=True) if child)
+        return Branch(nest.path, "dict", keys, tuple(filter(None, children)))
+    absent = _Absent(nest.path, "", (), ())
+    return dataclasses.replace(nest, children=tuple(child or absent for child in children))
 
 
 def check_sizes(fields: list[Field], what: str, most_fields: int, most_bytes: int) -> int:

@@ -50,5 +50,13 @@ class Schema:
     def row_bytes(self) -> int:
         return sum(field.row_bytes for field in self.fields)
 
+    @functools.cached_property
+    def varying(self) -> tuple[int, ...]:
+        """The numbers of the fields that vary in size."""
+        return tuple(number for number, field in enumerate(self.fields) if field.varies)
+
+    def __hash__(self) -> int:
+        return len(self.fields) ^ self.row_bytes  # quick, since it is a key at every draw
+
     def __str__(self) -> str:
-        return ", ".join(f"{field.path} {field.dtype} {field.shape}" for field in self.fields)
+        return ", ".join(map(str, self.fields))

@@ -9,6 +9,7 @@ from typing import TypeVar
 from replay_common import limits
 from replay_common.codecs import Codec, codec_for
 from replay_common.errors import InvalidInputError
+from replay_common.field_types import FieldTypes
 from replay_common.fields import Field
 from replay_common.kinds import TRAITS, Traits
 from replay_common.priorities import max_priority
@@ -30,6 +31,9 @@ class TableSpec:
     tolerance: float
     compression: str
     shards: int
+    ragged: tuple[str, ...] = ()
+    jpeg: tuple[str, ...] = ()
+    jpeg_quality: int = 0  # 0 without `jpeg`
 
     @functools.cached_property
     def traits(self) -> Traits:
@@ -47,6 +51,10 @@ class TableSpec:
     def max_priority(self) -> float:
         return max_priority(self.alpha)
 
+    @functools.cached_property
+    def field_types(self) -> FieldTypes:
+        return FieldTypes(self.ragged, self.jpeg, self.jpeg_quality)
+
     def share(self, shard: int) -> int:
         """A shard's part of the capacity."""
         return self.capacity // self.shards + (shard < self.capacity % self.shards)
@@ -55,6 +63,7 @@ class TableSpec:
         return codec_for(field, self.compression)
 
     def check_schema(self, schema: Schema) -> None:
+        self.field_types.check(self.name, schema)
         if self.traits.whole_episodes and not schema.episodic:
             raise InvalidInputError(
                 f"table {self.name!r} is {self.kind} and takes no plain items: "

@@ -1,14 +1,15 @@
 """Steps in columns: the one form in which data moves from a writer to a table."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from replay_common.arrays import Array, ranges
+from replay_common.arrays import Array, ranges, sizes_of
 from replay_common.chunks import Chunks
+from replay_common.schema import Schema
 
 TERMINATED, TRUNCATED = 1, 2  # the bits of an ending; 0 means that the episode goes on
 
@@ -70,6 +71,19 @@ class Steps:
         firsts: Array = np.cumsum(lengths) - lengths
         return firsts
 
+    def blob_bytes(self, fields: Iterable[int]) -> Array:
+        """For each step, the size of its blobs in these fields, which vary in size.
+
+        Of the step's two observations the larger counts.
+        """
+        sizes, before = np.zeros(self.count, np.int64), np.arange(self.count)
+        if self.runs is not None:
+            before += np.repeat(np.arange(len(self.runs)), self.runs["length"])
+        for number in fields:
+            rows = sizes_of(self.columns[number].reshape(-1))
+            sizes += np.maximum(rows[before], rows[before + 1]) if number < len(self.obs) else rows
+        return sizes
+
     def order(self) -> Array | None:
         """The places of the steps in the order of storing, unless they stand in that order."""
         return None if self.stamps is None else np.argsort(self.stamps, kind="stable")
@@ -126,6 +140,12 @@ class PackedSteps:
 
     steps: Steps
     chunks: dict[int, Chunks]
+
+    def unpack(self, schema: Schema) -> Steps:
+        columns = self.steps.columns
+        for number, chunks in self.chunks.items():
+            [columns[number]] = schema.fields[number].unpack(chunks, [columns[number]])
+        return self.steps.with_columns(columns)
 
 
 @dataclass

@@ -36,6 +36,7 @@ def _not_bool(value: Any) -> Any:
 
 
 _Number = BeforeValidator(_not_bool)
+_Paths = Annotated[tuple[str, ...], Field(max_length=limits.MAX_FIELDS)]
 
 
 class Table(BaseModel):
@@ -53,6 +54,9 @@ class Table(BaseModel):
     samples_per_insert: Annotated[float | None, Field(gt=0, le=1e12), _Number] = None
     tolerance: Annotated[float | None, Field(ge=0, le=1e18), _Number] = None
     compression: Literal["auto", "none"] = "auto"
+    ragged: _Paths = ()
+    jpeg: _Paths = ()
+    jpeg_quality: Annotated[int, Field(ge=1, le=100), _Number] = 90
 
     def __init__(
         self, /, name: str, kind: Kind = _KIND, capacity: int = _CAPACITY, **options: Any
@@ -62,6 +66,11 @@ class Table(BaseModel):
         except pydantic.ValidationError as error:
             known = [key for key in Table.model_fields if key != "name"]
             raise InvalidInputError(f"table {name!r}: {explain(error, known)}") from None
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A pickle from an earlier release lacks the later options."""
+        defaults = {name: field.default for name, field in Table.model_fields.items()}
+        super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
 
     @pydantic.model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -83,6 +92,7 @@ def spec_of(table: Table, shards: int) -> TableSpec:
     # waits on each call.
     tolerance = max(4096.0, 256 * ratio) if table.tolerance is None else table.tolerance
     settings = table.model_dump(exclude={"max_bytes", "samples_per_insert", "tolerance"})
+    settings["jpeg_quality"] = table.jpeg_quality if table.jpeg else 0
     return TableSpec(**settings, samples_per_insert=ratio, tolerance=tolerance, shards=shards)
 
 

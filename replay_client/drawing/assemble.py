@@ -7,11 +7,10 @@ import numpy as np
 from replay_client.batch import Anneal, Batch
 from replay_common.arrays import Array
 from replay_common.chunks import Chunks
-from replay_common.drawn import Drawn
-from replay_common.draws import step_bytes
+from replay_common.drawn import Drawn, Label
 from replay_common.errors import ReplayError
 from replay_common.nests import Branch, unflatten
-from replay_common.views.view import View
+from replay_common.views.choice import Choice, only
 
 
 class Unweighted(NamedTuple):
@@ -33,41 +32,54 @@ class Unweighted(NamedTuple):
         return Batch(self.data, self.keys, self.probabilities, weights)
 
 
-def assemble(parts: list[Drawn], order: Array, view: View, batches: int) -> list[Unweighted]:
+def assemble(parts: list[Drawn], order: Array, choice: Choice, batches: int) -> list[Unweighted]:
     """`order` picks the draws from the parts end to end. The results share no memory."""
     drawn = _concatenate(parts)
-    view.check_batch(drawn, step_bytes(drawn.schema))
-    drawn.outputs = view.arrange(drawn.outputs, order)
-    drawn.unpack()
+    choice.view.check_batch(drawn, choice.step)
+    drawn.outputs = only(choice.view.arrange(drawn.outputs, order), choice.labels)
     keys = drawn.keys.take(order).reshape(batches, -1)
     probabilities = drawn.probabilities.take(order).reshape(batches, -1)
     ratios = np.minimum.reduce(probabilities, 1, keepdims=True) / probabilities
     log_weights = [None] * batches if ratios.min() == 1 else np.log(ratios)
-    data = nested(drawn, view, batches)
+    data = nested(drawn, choice, batches)
     return list(map(Unweighted, data, keys, probabilities, log_weights))
 
 
-def nested(drawn: Drawn, view: View, batches: int | None) -> list[Any]:
+def nested(drawn: Drawn, choice: Choice, batches: int | None) -> list[Any]:
     """The data of each batch; or with None, of the only draw, without a batch axis."""
-    schema = drawn.schema
-    nests = schema.parts | dict.fromkeys(view.observation_names, schema.parts.get("obs"))
+    drawn.unpack()
+    nests, fields = choice.nests, drawn.schema.fields
     columns: dict[str, list[Any]] = {name: [] for name in nests}  # some may have no fields
-    for (name, number), array in drawn.outputs.items():
-        lead = (len(array),) if batches is None else (batches, len(array) // batches)
-        if number is None:
-            array = array.reshape(lead + array.shape[1:])
-        else:
-            array = schema.fields[number].decode(array, lead + array.shape[1:-1])
-        columns.setdefault(name, []).append(array if batches else [array[0, ...].copy()])
-    values = {
+    for (name, number), values in _decoded(drawn, batches).items():
+        if batches is None:
+            values = [values[0, ...].copy() if number is None else fields[number].only(values)]
+        columns.setdefault(name, []).append(values)
+    data = {
         name: [unflatten(nest, (each[n] for each in arrays)) for n in range(batches or 1)]
         if isinstance(nest := nests.get(name), Branch)
         else arrays[0]
         for name, arrays in columns.items()
     }
-    if not schema.episodic:
-        return list(values["item"])
-    return [{name: each[n] for name, each in values.items()} for n in range(batches or 1)]
+    if not drawn.schema.episodic:
+        return list(data["item"])
+    return [{name: each[n] for name, each in data.items()} for n in range(batches or 1)]
+
+
+def _decoded(drawn: Drawn, batches: int | None) -> dict[Label, Any]:
+    """The outputs as users get them, with a first axis for the batches if there are any."""
+    outputs, decoded = drawn.outputs, dict.fromkeys(drawn.outputs)
+    for (name, number), rows in outputs.items():
+        lead = (len(rows),) if batches is None else (batches, len(rows) // batches)
+        if number is None:
+            decoded[name, None] = rows.reshape(lead + rows.shape[1:])
+            continue
+        field, axes = drawn.schema.fields[number], lead + rows.shape[1:-1]
+        if field.varies and name == "obs" and ("next_obs", number) in outputs:
+            both = field.decode_all([rows, outputs["next_obs", number]], axes)
+            decoded[name, number], decoded["next_obs", number] = both
+        elif decoded[name, number] is None:
+            decoded[name, number] = field.decode(rows, axes)
+    return decoded
 
 
 def _concatenate(parts: list[Drawn]) -> Drawn:

@@ -6,6 +6,7 @@ from replay_client.drawing.assemble import nested
 from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
 from replay_common.draws import Shortfall, step_view
+from replay_common.views.choice import choose
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.draws import read_drawn
 
@@ -23,4 +24,4 @@ def newest(cluster: Cluster, table: str, deadline: Deadline) -> Any:
     sender = max(found, key=lambda reply: reply.time).writer
     last = max((r for r in found if r.writer == sender), key=lambda r: (r.tally, r.time))
     drawn = read_drawn(last.drawn)
-    return nested(drawn, step_view(drawn.schema), batches=None)[0]
+    return nested(drawn, choose(step_view(drawn.schema), drawn.schema, ()), batches=None)[0]

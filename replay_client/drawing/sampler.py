@@ -11,8 +11,8 @@ from replay_client.session.deadline import MOST_NAMED, Deadline
 from replay_common import limits
 from replay_common.arrays import Array
 from replay_common.drawn import Drawn
-from replay_common.draws import Shortfall, check_draw, resolve_view, shortfall, step_bytes
-from replay_common.schema import Schema
+from replay_common.draws import Shortfall, check_draw, resolve_view, shortfall
+from replay_common.views.choice import Paths, choose
 from replay_common.views.view import View
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.draws import read_drawn, write_view
@@ -38,13 +38,14 @@ class Sampler:
     batch_size: int
     view: View | None
     distinct: bool
+    fields: Paths
 
     def __post_init__(self) -> None:
         self._cluster = self.link.cluster
         check_draw(self.link.spec, self.view, self.batch_size, self.distinct)
         self._view = write_view(self.view)
         self._statuses: Statuses = {}  # from the latest responses
-        self._schema: Schema | None = None
+        self._draw_bytes: int | None = None  # by the last round, if batches have one shape
 
     def draw(self, most: int, deadline: Deadline) -> list[Unweighted]:
         """From 1 to `most` batches. `most` must come from `round_size`.
@@ -117,7 +118,12 @@ class Sampler:
     ) -> dict[int, pb.SampleResponse]:
         draws = {
             index: pb.Draw(
-                view=self._view, count=count, distinct=self.distinct, admitted=admitted, chunks=True
+                view=self._view,
+                count=count,
+                distinct=self.distinct,
+                admitted=admitted,
+                chunks=True,
+                fields=self.fields,
             )
             for index, count in counts.items()
         }
@@ -130,19 +136,19 @@ class Sampler:
         return responses
 
     def _assemble(self, parts: list[Drawn], order: Array, batches: int) -> list[Unweighted]:
-        self._schema = parts[0].schema
-        return assemble(
-            parts, order, resolve_view(self.link.spec, self.view, self._schema), batches
-        )
+        schema = parts[0].schema
+        view = resolve_view(self.link.spec, self.view, schema)
+        choice = choose(view, schema, self.fields)
+        if not view.length_varies:
+            blob_bytes = sum(part.chunk_bytes(schema.varying) for part in parts)
+            self._draw_bytes = view.cost(choice.step) + blob_bytes // len(order)
+        return assemble(parts, order, choice, batches)
 
     def round_size(self, most: int) -> int:
         """How many batches are worth asking for at once, up to `most`."""
-        if most == 1 or self._schema is None or self.distinct:
+        if self._draw_bytes is None or self.distinct:
             return 1
-        view = resolve_view(self.link.spec, self.view, self._schema)
-        if view.length_varies:
-            return 1
-        batch_bytes = self.batch_size * (view.cost(step_bytes(self._schema)) + _KEY_AND_PROBABILITY)
+        batch_bytes = self.batch_size * (self._draw_bytes + _KEY_AND_PROBABILITY)
         return max(min(most, _ROUND_BYTES // batch_bytes), 1)
 
     def _batches_per_round(self, most: int, statuses: Statuses) -> int:

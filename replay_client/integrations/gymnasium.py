@@ -1,16 +1,18 @@
 """Records a Gymnasium environment, plain or vector, as it is played."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, overload
 
 import numpy as np
 
-from replay_client import Actor, InvalidInputError, Writer
+from replay_client import Actor, InvalidInputError, Ragged, Writer
 from replay_client.writing.writer import flags
-from replay_common.arrays import Array
+from replay_common.arrays import Array, as_array, as_rows
 from replay_common.extras import needs_extra
-from replay_common.nests import Nest, child_path, flatten, infer, leaves, unflatten
+from replay_common.field_types import FieldTypes
+from replay_common.nests import Nest, child_path, fields_of, flatten, leaves, unflatten
 
 with needs_extra("gymnasium"):
     from gymnasium import Env, Space, Wrapper, spaces
@@ -139,16 +141,16 @@ class _RecordVector(VectorWrapper):
             picked = flatten(self._obs, obs, (int(mask.sum()),))
             for field, rows in zip(before, picked, strict=True):
                 field[mask] = rows
-            obs = unflatten(self._obs, iter(before))
+            obs = _as_values(self._obs, before, self._lead)
         seen = self._remember(obs)
         self._ignores_masks |= any(
-            old[~mask].tobytes() != new[~mask].tobytes()
+            not np.array_equal(as_rows(old[~mask]), as_rows(new[~mask]))
             for old, new in zip(before, self._latest, strict=True)
         )
         self._writer.reset(seen, None if self._ignores_masks else mask)
 
     def step(self, actions: Any, *, extras: Any = None, priority: Any = None) -> _Step:
-        taken, extras = copied(self._action, actions, self._lead), copied_extras(extras, self._lead)
+        taken, extras = copied(self._action, actions, self._lead), copied_extras(extras)
         self._latest = []  # unknown if the step fails
         with truncate_on_failure(self._writer):
             obs, reward, terminated, truncated, info = self.env.step(actions)
@@ -160,7 +162,7 @@ class _RecordVector(VectorWrapper):
 
     def _remember(self, obs: Any) -> Any:
         self._latest = [array.copy() for array in flatten(self._obs, obs, self._lead)]
-        return unflatten(self._obs, iter(self._latest))
+        return _as_values(self._obs, self._latest, self._lead)
 
     def close(self, **kwargs: Any) -> None:
         try:
@@ -170,7 +172,7 @@ class _RecordVector(VectorWrapper):
 
 
 def _nests(obs: Space[Any], action: Space[Any]) -> tuple[Nest, Nest]:
-    return infer(zeros(obs, "obs"), "obs"), infer(zeros(action, "action"), "action")
+    return nest_of(zeros(obs, "obs"), "obs"), nest_of(zeros(action, "action"), "action")
 
 
 def _final_obs(info: Any) -> Any:
@@ -215,28 +217,58 @@ def truncate_on_failure(writer: Writer) -> Iterator[None]:
         raise
 
 
-def zeros(space: Space[Any], path: str) -> Any:
+def zeros(space: Space[Any], path: str, ragged: bool = False) -> Any:
+    """An empty value of the space; if `ragged`, of a stacked sequence of them."""
     if isinstance(space, spaces.Dict):
-        return {key: zeros(part, child_path(path, key)) for key, part in space.spaces.items()}
+        return {key: zeros(part, child_path(path, key), ragged) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):
-        return tuple(zeros(part, child_path(path, n)) for n, part in enumerate(space.spaces))
+        return tuple(zeros(part, child_path(path, n), ragged) for n, part in enumerate(space))
+    if isinstance(space, spaces.Text) and not ragged:
+        return ""
+    if isinstance(space, spaces.Sequence) and space.stack and not ragged:
+        return zeros(space.feature_space, path, ragged=True)
     if space.shape is None or space.dtype is None:
+        advice = "Wrap the environment to drop it or to pad it"
+        if isinstance(space, spaces.Sequence) and not ragged:
+            advice = "Make it with stack=True"
         raise InvalidInputError(
-            f"{path}: a {type(space).__name__} space has no fixed shape, so it can't be stored. "
-            f"Wrap the environment to drop it or to pad it"
+            f"{path}: a {type(space).__name__} space has no fixed shape, so it can't be stored "
+            f"here. {advice}"
         )
+    if ragged:
+        return Ragged.from_lengths(np.zeros((0, *space.shape), space.dtype), 0)
     return np.zeros(space.shape, space.dtype)
 
 
+def nest_of(value: Any, part: str) -> Nest:
+    return FieldTypes(ragged=(), jpeg=(), jpeg_quality=0).infer(value, part)
+
+
 def conformed(nest: Nest, value: Any, lead: tuple[int, ...] = ()) -> Any:
-    return unflatten(nest, iter(flatten(nest, value, lead)))
+    return _as_values(nest, flatten(nest, value, lead), lead)
 
 
 def copied(nest: Nest, value: Any, lead: tuple[int, ...] = ()) -> Any:
     """A conformed copy, for what an environment's `step` could overwrite before it is written."""
-    return unflatten(nest, (array.copy() for array in flatten(nest, value, lead)))
+    return _as_values(nest, [array.copy() for array in flatten(nest, value, lead)], lead)
 
 
-def copied_extras(extras: Any, lead: tuple[int, ...] = ()) -> Any:
+def _as_values(nest: Nest, arrays: list[Array], lead: tuple[int, ...]) -> Any:
+    """The reverse of `flatten`, which gives blobs for the fields that vary in size."""
+    pairs = zip(fields_of(nest), arrays, strict=True)
+    return unflatten(nest, (f.decode(array, lead) if f.varies else array for f, array in pairs))
+
+
+def copied_extras(extras: Any, path: str = "extras") -> Any:
     """Extras may well hold the action or the last observation."""
-    return None if extras is None else copied(infer(extras, "extras", bool(lead)), extras, lead)
+    if isinstance(extras, Mapping):
+        return {key: copied_extras(part, child_path(path, key)) for key, part in extras.items()}
+    if isinstance(extras, tuple | list):
+        parts = [copied_extras(part, child_path(path, n)) for n, part in enumerate(extras)]
+        return getattr(extras, "_make", type(extras))(parts)
+    if extras is None or isinstance(extras, str | bytes | int | float | np.generic):
+        return extras
+    is_text = isinstance(extras, np.ndarray) and extras.dtype.kind in "OSUT"
+    if is_text or isinstance(extras, Ragged | bytearray):
+        return copy.deepcopy(extras)
+    return as_array(extras, path).copy()

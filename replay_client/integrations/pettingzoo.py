@@ -6,7 +6,7 @@ from typing import Any
 
 from replay_client import Actor, InvalidInputError
 from replay_common.extras import needs_extra
-from replay_common.nests import child_path, infer
+from replay_common.nests import child_path
 
 with needs_extra("pettingzoo"):
     from pettingzoo import ParallelEnv  # type: ignore[import-untyped]
@@ -16,6 +16,7 @@ from replay_client.integrations.gymnasium import (
     conformed,
     copied,
     copied_extras,
+    nest_of,
     truncate_on_failure,
     zeros,
 )
@@ -54,7 +55,7 @@ class Record(BaseParallelWrapper):  # type: ignore[misc]
             agent: zeros(env.action_space(agent), child_path("action", agent))
             for agent in env.possible_agents
         }
-        self._obs, self._action = infer(self._absent, "obs"), infer(self._idle, "action")
+        self._obs, self._action = nest_of(self._absent, "obs"), nest_of(self._idle, "action")
         self._acting: list[Any] = []
         self._writer = actor.writer(table, priority_lag=priority_lag)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_client import Anneal, Batch, InvalidInputError, Learner
+from replay_client import Anneal, Batch, InvalidInputError, Learner, Ragged
 from replay_common import limits
 from replay_common.arrays import Array, as_array, name_of
 from replay_common.extras import needs_extra
@@ -24,6 +24,7 @@ def to_torch(nest: Any, device: "torch.device | str | int" = "cpu") -> Any:
     """Nested arrays, such as `Actor.weights` gives, as tensors with the same nesting and dtypes.
 
     On the CPU they share the arrays' memory. A copy to a GPU is pinned, and does not block.
+    A `Ragged` keeps its class, and text and bytes stay as they are.
     """
     try:
         return _map_leaves(functools.partial(_tensor_on, torch.device(device)), nest)
@@ -61,7 +62,16 @@ def pinned(nest: Any) -> Any:
     return _map_leaves(lambda leaf: leaf.pin_memory(), to_torch(nest))
 
 
+def _holds_text(leaf: Any) -> bool:
+    is_objects = isinstance(leaf, np.ndarray) and leaf.dtype == object
+    return is_objects and (not leaf.size or isinstance(leaf.flat[0], str | bytes))
+
+
 def _map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    if nest is None or isinstance(nest, str | bytes) or _holds_text(nest):
+        return nest
+    if isinstance(nest, Ragged):
+        return nest._map(function)
     if isinstance(nest, Mapping):
         return {key: _map_leaves(function, part) for key, part in nest.items()}
     if isinstance(nest, tuple | list):

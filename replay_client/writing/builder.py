@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replay_common.arrays import Array
+from replay_common.fields import Copies
 from replay_common.schema import Schema
 from replay_common.steps import Steps
 
@@ -47,7 +48,7 @@ class StepBuilder:
         """Takes consecutive rows, of which the first has this stamp. Returns how many."""
         raise NotImplementedError
 
-    def reset(self, obs: list[bytes], chosen: Array) -> list[int]:
+    def reset(self, obs: Copies, chosen: Array) -> list[int]:
         """Starts episodes in the chosen environments. Returns the episodes that this truncates."""
         raise NotImplementedError
 

@@ -7,11 +7,13 @@ import numpy as np
 
 from replay_client.session.shard import log
 from replay_client.writing.outbox import Outbox
+from replay_client.writing.pieces import spans
 from replay_client.writing.writer import endings
 from replay_common import limits
 from replay_common.arrays import Array, as_array, as_rows
 from replay_common.errors import InvalidInputError, UnavailableError
-from replay_common.nests import Branch, Nest, child_path, fields_of, flatten, infer, leaves
+from replay_common.field_types import FieldTypes
+from replay_common.nests import Branch, Nest, child_path, fields_of, flatten, leaves
 from replay_common.priorities import checked_priorities
 from replay_common.schema import Schema
 from replay_common.steps import RUN, TRUNCATED, Steps
@@ -29,7 +31,7 @@ def insert_batch(outbox: Outbox, batch: Any, priorities: Any) -> None:
 
     schema = outbox.declaration.existing(episodic=False)
     if schema is None:
-        proposal = Schema({"item": infer(batch, "item", batched=True)})
+        proposal = Schema({"item": outbox.spec.field_types.infer(batch, "item", batched=True)})
         if not len(checked(proposal)[0][0]):
             return  # an empty batch fixes no schema
         schema = outbox.declaration.declare(False, lambda: proposal)
@@ -79,8 +81,11 @@ def insert_episode(outbox: Outbox, episode: Any, priorities: Any) -> None:
 
     def propose() -> Schema:
         parts = dict.fromkeys(["obs", "action", "reward", *names])
-        stacked = {name: _stacked(episode[name], name, count + (name == "obs")) for name in parts}
-        schema = Schema({name: infer(value, name, batched=True) for name, value in stacked.items()})
+        types = spec.field_types
+        stacked = {n: _stacked(episode[n], n, count + (n == "obs"), types) for n in parts}
+        schema = Schema(
+            {name: types.infer(value, name, batched=True) for name, value in stacked.items()}
+        )
         checked(schema)
         return schema
 
@@ -91,11 +96,13 @@ def insert_episode(outbox: Outbox, episode: Any, priorities: Any) -> None:
     _send(outbox, Steps(count, columns[:split], columns[split:], run, priorities))
 
 
-def _stacked(value: Any, path: str, rows: int, depth: int = 0) -> Any:
+def _stacked(value: Any, path: str, rows: int, types: FieldTypes, depth: int = 0) -> Any:
     """A list built by appending each step's array is one field, and not a field for each step."""
     if isinstance(value, Mapping) and depth < limits.MAX_NESTING:
-        return {k: _stacked(v, child_path(path, k), rows, depth + 1) for k, v in value.items()}
-    if not isinstance(value, list) or len(value) != rows:
+        return {
+            k: _stacked(v, child_path(path, k), rows, types, depth + 1) for k, v in value.items()
+        }
+    if not isinstance(value, list) or len(value) != rows or types.is_ragged(path):
         return value
     if not any(isinstance(entry, Mapping) for entry in value):
         try:
@@ -124,10 +131,7 @@ def _lists_like_rows(nest: Nest) -> Iterator[str]:
 def _batch_length(nest: Nest, batch: Any) -> int:
     paths: dict[int, str] = {}  # by their number of rows
     for field, leaf in leaves(nest, batch):
-        shape = as_array(leaf, field.path).shape
-        if not shape:
-            raise InvalidInputError(f"{field.path}: expected a leading axis, got a scalar")
-        paths.setdefault(shape[0], field.path)
+        paths.setdefault(field.count_rows(leaf), field.path)
     if len(paths) > 1:
         rows = ", ".join(f"{path} has {count:,}" for count, path in paths.items())
         raise InvalidInputError(f"every field of a batch needs the same number of rows: {rows}")
@@ -136,13 +140,16 @@ def _batch_length(nest: Nest, batch: Any) -> int:
 
 def _send(outbox: Outbox, steps: Steps) -> None:
     """`steps` are items or one run, in the caller's memory. An error may leave the first pieces."""
-    stop = 0
+    assert outbox.schema is not None
+    sizes, stop = steps.blob_bytes(outbox.schema.varying), 0
+    if outbox.scale:
+        outbox.scale.check(int(sizes.max(initial=0)))
     try:
-        for start in range(0, steps.count, outbox.request_steps):
-            if start:
+        for span in spans(sizes, outbox.request_steps):
+            if span.start:
                 outbox.make_room()
-            stop = min(start + outbox.request_steps, steps.count)
-            outbox.commit_steps(_piece(steps, start, stop))
+            stop = span.stop
+            outbox.commit_steps(_piece(steps, span.start, stop), int(sizes[span].sum()))
     except BaseException as error:
         if steps.runs is not None:
             outbox.truncate(steps.runs["episode"].tolist())

@@ -7,6 +7,7 @@ from replay_common.errors import InvalidInputError
 from replay_common.schema import Schema
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.schemas import read_schema, write_schema
+from replay_common.wire.versions import PROTOCOL
 
 
 class Declaration:
@@ -20,6 +21,7 @@ class Declaration:
         self._agreed = agreed
         self._schema: Schema | None = None
         self._turn: int | None = None
+        self.max_bytes = 0  # the least room that a shard has for the table
 
     def existing(self, episodic: bool) -> Schema | None:
         """The table's schema, if any shard has one yet. Raises unless it matches `episodic`."""
@@ -28,6 +30,7 @@ class Declaration:
             replies = self._cluster.ask("Declare", request, self._deadline())
             if self._turn is None:
                 self._turn = replies[min(replies)].turn
+            self.max_bytes = min(reply.max_bytes for reply in replies.values())
             for reply in replies.values():
                 self._learn(reply)
         if self._schema is not None and self._schema.episodic != episodic:
@@ -44,6 +47,11 @@ class Declaration:
         while (schema := self.existing(episodic)) is None:
             proposal = propose()
             self._cluster.tables[self._table].check_schema(proposal)
+            if proposal.varying and not self.max_bytes:  # which a shard of version 1 doesn't tell
+                raise InvalidInputError(
+                    f"{proposal.fields[proposal.varying[0]]} needs version {PROTOCOL} of the "
+                    f"protocol, and the server speaks version 1: upgrade the server"
+                )
             request = pb.DeclareRequest(table=self._table, proposal=write_schema(proposal))
             decider = self._cluster.shards[:1]
             self._learn(self._cluster.ask("Declare", request, self._deadline(), decider)[0])

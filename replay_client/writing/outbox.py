@@ -15,7 +15,7 @@ from replay_client.session.stream import refusal_error
 from replay_client.writing.builder import CLOSE, EVENT, Apply, BulkBuilder, Entry, StepBuilder
 from replay_client.writing.dealer import Dealer
 from replay_client.writing.declaration import Declaration
-from replay_client.writing.pieces import chunk_rows, request_steps
+from replay_client.writing.pieces import BlobScale, chunk_rows, request_steps
 from replay_client.writing.stamper import Stamper
 from replay_common import limits
 from replay_common.arrays import Array
@@ -36,11 +36,12 @@ class Outbox(TableLink):
         self.schema: Schema | None = None
         self.copy_item: Copier | None = None
         self.request_steps = 1
+        self.scale: BlobScale | None = None  # only if some fields vary in size
         self.declaration = Declaration(
             self, lambda schema, turn: self._worker.run(lambda: self._open(schema, turn))
         )
         # These only tell when to send, so an interrupt that leaves them wrong loses nothing.
-        self._unsent_steps, self._unsent_since = 0, 0.0
+        self._unsent_steps, self._unsent_since = 0.0, 0.0
         self._schedule_at = 0  # the number of unsent steps at which `commit` calls `_schedule`
         self._writers_lock = threading.Lock()
         self._environments = 0
@@ -59,6 +60,8 @@ class Outbox(TableLink):
             raise ReplayError("the client was closed")
         self._chunk_rows = chunk_rows(schema, self.spec)
         self.request_steps = request_steps(schema, self.spec)
+        if schema.varying:
+            self.scale = BlobScale(schema, self.request_steps, self.declaration.max_bytes)
         self._dealer = Dealer(self.cluster, self.table, schema, turn, self._refused)
         self.streams = self._dealer.streams
         self._bulk = BulkBuilder(schema)
@@ -91,18 +94,22 @@ class Outbox(TableLink):
             return abs(priority)
         return float(checked_priorities(priority, None, "step", self.spec.max_priority)[0])
 
-    def commit(self, entry: Entry, steps: int = 1) -> None:
+    def commit(self, entry: Entry, weight: float = 1) -> None:
+        """`weight` is the entry's steps, or what the scale counts them as."""
         self._unsent.append(entry)  # from here on, the call has taken effect
-        self._unsent_steps += steps
+        self._unsent_steps += weight
         if self._unsent_steps >= self._schedule_at or self._closed:
             self._schedule(entry)
 
-    def commit_event(self, builder: StepBuilder, apply: Apply, steps: int = 0) -> None:
-        self.commit((EVENT, builder, steps, apply), steps)
+    def commit_event(
+        self, builder: StepBuilder, apply: Apply, steps: int = 0, weight: float = 0
+    ) -> None:
+        self.commit((EVENT, builder, steps, apply), weight or steps)
 
-    def commit_steps(self, steps: Steps) -> None:
+    def commit_steps(self, steps: Steps, blob_bytes: int) -> None:
         """Items, or one run, in memory that nobody else holds."""
-        self.commit_event(self._bulk, functools.partial(self._bulk.add, steps), steps.count)
+        weight = self.scale.as_steps(steps.count, blob_bytes) if self.scale else 0
+        self.commit_event(self._bulk, functools.partial(self._bulk.add, steps), steps.count, weight)
 
     def truncate(self, names: list[int]) -> None:
         self._post((EVENT, self._bulk, 0, lambda stamp: names))

@@ -1,8 +1,12 @@
 """How many steps go in a request, and splitting steps that are too many."""
 
+from collections.abc import Iterator, Sequence
+from typing import Any
+
 import numpy as np
 
 from replay_common import limits
+from replay_common.arrays import Array, sizes_of
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
 from replay_common.steps import Steps
@@ -11,6 +15,8 @@ _USUAL_BYTES = limits.MIB
 _USUAL_BYTES_TO_PACK = 4 * limits.MIB  # more, since they shrink before they are sent
 _USUAL_STEPS = 16_384
 _MOST_BYTES = 64 * limits.MIB  # unless one step is larger
+_MOST_BLOBS = 200_000  # in a request: a shard limits the list elements in a message
+_FIELD_OVERHEAD = 256  # about the most that a shard needs to keep one value, beside its bytes
 
 
 def chunk_rows(schema: Schema, spec: TableSpec) -> int:
@@ -27,12 +33,59 @@ def request_steps(schema: Schema, spec: TableSpec) -> int:
     return max(int(steps), 1)
 
 
+def spans(sizes: Array, most_steps: int, most_bytes: int = _USUAL_BYTES) -> Iterator[slice]:
+    """Splits steps of these sizes. One that is too large by itself goes alone."""
+    totals, start = np.cumsum(sizes), 0
+    while start < len(sizes):
+        fitting = int(totals.searchsorted(totals[start] - sizes[start] + most_bytes, "right"))
+        stop = min(max(fitting, start + 1), start + most_steps)
+        yield slice(start, stop)
+        start = stop
+
+
 def pieces(steps: Steps, schema: Schema) -> list[Steps]:
     """Pieces that each fit in a request, in the order of their stamps."""
     # At worst each step is a run of its own, with two observations.
     most = min(max(_MOST_BYTES // max(2 * schema.row_bytes, 1), 1), limits.MAX_REQUEST_RUNS)
-    if steps.count <= most:
+    if schema.varying:
+        most = min(most, _MOST_BLOBS // (2 * len(schema.varying)))
+    elif steps.count <= most:
         return [steps]
-    assert steps.stamps is not None
-    order = np.argsort(steps.stamps)
-    return [steps.select(np.sort(order[n : n + most])) for n in range(0, steps.count, most)]
+    sizes = 2 * steps.blob_bytes(schema.varying)
+    if steps.count <= most and sizes.sum() <= _MOST_BYTES:
+        return [steps]
+    order = steps.order()
+    assert order is not None
+    return [steps.select(np.sort(order[span])) for span in spans(sizes[order], most, _MOST_BYTES)]
+
+
+class BlobScale:
+    """Weighs the fields that vary in size: it refuses a step that no shard could hold, and tells
+    how much of a request the others fill.
+    """
+
+    def __init__(self, schema: Schema, request_steps: int, max_bytes: int) -> None:
+        self._schema, self._steps_per_byte = schema, request_steps / _USUAL_BYTES
+        self._max_bytes = max_bytes
+
+    def weigh(self, copies: Sequence[Any], steps: int = 1) -> float:
+        """The steps that one call counts as. `copies` are of the schema's first fields, or all."""
+        blobs = [copies[number] for number in self._schema.varying if number < len(copies)]
+        if blobs and isinstance(blobs[0], bytes):
+            largest = total = sum(map(len, blobs))
+        else:
+            sizes = sum(map(sizes_of, blobs), np.zeros(steps, np.int64))
+            largest, total = sizes.max(), sizes.sum()
+        self.check(int(largest))
+        return self.as_steps(steps, int(total))
+
+    def as_steps(self, steps: int, blob_bytes: int) -> float:
+        return steps + blob_bytes * self._steps_per_byte
+
+    def check(self, blob_bytes: int) -> None:
+        """For the largest step of a call."""
+        if blob_bytes:
+            size = blob_bytes + self._schema.row_bytes
+            limits.within("bytes in one item", size, limits.MAX_ITEM_BYTES)
+            room = self._max_bytes - _FIELD_OVERHEAD * len(self._schema.fields)
+            limits.within("bytes in one item, given a shard's share of max_bytes", blob_bytes, room)

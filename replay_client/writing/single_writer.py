@@ -19,6 +19,7 @@ from replay_client.writing.outbox import Outbox
 from replay_client.writing.writer import Writer, endings, flags
 from replay_common.arrays import Array
 from replay_common.errors import InvalidInputError
+from replay_common.fields import Copies
 from replay_common.schema import Schema
 from replay_common.steps import RUN, TERMINATED, TRUNCATED, Steps
 
@@ -73,9 +74,10 @@ class SingleWriter(Writer):
         self._copy_reward(reward, row)
         if extras is not None or self._has_extras:
             self._copy_extras(extras, row)
+        weight = outbox.scale.weigh(row[FIELDS:]) if outbox.scale else 1
         if ending:
             self._open = False
-        outbox.commit(tuple(row))
+        outbox.commit(tuple(row), weight)
 
     def _refuse_steps(self) -> None:
         self._open = False
@@ -92,11 +94,11 @@ class _SingleBuilder(StepBuilder):
         self._rows: list[Any] = []  # the rows, end to end
         self._stamps: list[int] = []
         self._runs: list[tuple[int, int, int, int, int]] = []  # in the order of RUN's fields
-        self._first_obs: list[list[bytes]] = []  # of each run
-        self._obs: list[bytes] = []  # the observation that the next action acts on
+        self._first_obs: list[Copies] = []  # of each run
+        self._obs: Copies = []  # the observation that the next action acts on
         self._length = 0  # of the open episode
 
-    def reset(self, obs: list[bytes], chosen: Array) -> list[int]:
+    def reset(self, obs: Copies, chosen: Array) -> list[int]:
         names = self.truncate()
         self._name, self._obs = self._name + 1, obs
         return names

@@ -11,6 +11,8 @@ from replay_client.writing.outbox import Outbox
 from replay_client.writing.writer import Writer, endings, flags, merge_rows
 from replay_common.arrays import Array
 from replay_common.errors import InvalidInputError
+from replay_common.fields import Copies
+from replay_common.nests import fields_of
 from replay_common.priorities import checked_priorities
 from replay_common.schema import Schema
 from replay_common.steps import RUN, TERMINATED, Steps
@@ -21,9 +23,9 @@ AUTORESET_MODES = ("next_step", "same_step", "disabled")
 class _Step(NamedTuple):
     """One `step`. Arrays have an entry for each environment, and never change."""
 
-    seen: list[bytes]  # the observations that the next actions act on
-    after: list[bytes]  # the same, but with final observations
-    rest: list[bytes]  # the other fields
+    seen: Copies  # the observations that the next actions act on
+    after: Copies  # the same, but with final observations
+    rest: Copies  # the other fields
     stored: Array  # false where the call was a reset, or has no final observation
     endings: Array
     priorities: Array | None
@@ -35,7 +37,7 @@ class _Call(NamedTuple):
     """A `_Step`, and its place in each environment's episode."""
 
     step: _Step
-    before: list[bytes]  # the observations acted on
+    before: Copies  # the observations acted on
     names: Array
     numbers: Array  # of each step in its episode
     stamp: int
@@ -97,8 +99,8 @@ class VectorWriter(Writer):
             )
         if self._schema is None:
             self._first_step(action, obs, reward, extras)
-        seen: list[bytes] = []
-        rest: list[bytes] = []
+        seen: Copies = []
+        rest: Copies = []
         self._copy_obs(obs, seen)
         self._copy_action(action, rest)
         self._copy_reward(reward, rest)
@@ -107,11 +109,15 @@ class VectorWriter(Writer):
         after, truncating, fields = seen, None, self._vector_builder.schema.fields
         if any_ended and final_obs is False:
             # A terminated step gets zeros. A truncated one is useless without its observation.
-            after = merge_rows(fields, ended, [bytes(len(field)) for field in seen], seen)
+            zeros = [field.copy_of(field.padding(self._width)) for field in fields[: len(seen)]]
+            after = merge_rows(fields, ended, zeros, seen)
             stored = ~ended | (ending & TERMINATED != 0)
             truncating = ~stored
         elif any_ended and final_obs is not None:
-            after = merge_rows(fields, ended, self._final_rows(final_obs, ended, seen), seen)
+            after = merge_rows(fields, ended, self._final_rows(final_obs, ended), seen)
+        weight = self._weigh(seen + rest)
+        if after is not seen:
+            self._weigh(after + rest)
 
         state, starting = self._state, None
         if self._mode == "same_step":
@@ -122,7 +128,7 @@ class VectorWriter(Writer):
             self._refuse_steps()
         step = _Step(seen, after, rest, stored, ending, priority, starting, truncating)
         outbox.commit_event(
-            self._vector_builder, partial(self._vector_builder.add, step), self._width
+            self._vector_builder, partial(self._vector_builder.add, step), self._width, weight
         )
         self._state = state
 
@@ -138,10 +144,10 @@ class VectorWriter(Writer):
             raise _no_final_obs(int(ended.argmax()))
         return given
 
-    def _final_rows(self, final_obs: Any, ended: Array, seen: list[bytes]) -> list[bytes]:
+    def _final_rows(self, final_obs: Any, ended: Array) -> Copies:
         """Gymnasium gives an object array, with None where nothing ended; ALE gives all rows."""
         assert self._obs_nest is not None
-        rows: list[bytes] = []
+        rows: Copies = []
         is_list = isinstance(final_obs, list | tuple) and any(each is None for each in final_obs)
         if not is_list and getattr(final_obs, "dtype", None) != np.dtype(object):
             self._copy_obs(final_obs, rows)
@@ -150,14 +156,15 @@ class VectorWriter(Writer):
             raise InvalidInputError(
                 f"final_obs: expected {self._width} environments, got {len(final_obs)}"
             )
-        copy, fields = self._obs_nest.copier(), [bytearray(len(field)) for field in seen]
+        copy, fields = self._obs_nest.copier(), list(fields_of(self._obs_nest))
         for environment in np.flatnonzero(ended).tolist():
             if final_obs[environment] is None:
                 raise _no_final_obs(environment)
-            copy(final_obs[environment], rows := [])
-            for field, row in zip(fields, rows, strict=True):
-                field[environment * len(row) : (environment + 1) * len(row)] = row
-        return [bytes(field) for field in fields]
+            copy(final_obs[environment], rows)
+        columns = [field.padding(self._width) for field in fields]
+        for number, (field, column) in enumerate(zip(fields, columns, strict=True)):
+            column[ended] = field.rows(rows[number :: len(fields)], int(ended.sum()))
+        return [field.copy_of(column) for field, column in zip(fields, columns, strict=True)]
 
 
 class _VectorBuilder(StepBuilder):
@@ -165,11 +172,11 @@ class _VectorBuilder(StepBuilder):
         super().__init__(schema, width := len(names), lag)
         self._names = names
         self._numbers = np.zeros(width, np.int64)
-        self._obs: list[bytes] = []
+        self._obs: Copies = []
         self._endings: Array = np.zeros(width, np.uint8)  # of the last call
         self._calls: list[_Call] = []
 
-    def reset(self, obs: list[bytes], chosen: Array) -> list[int]:
+    def reset(self, obs: Copies, chosen: Array) -> list[int]:
         still_open = chosen & (self._numbers > 0) & (self._endings == 0)
         names: list[int] = self._names[still_open].tolist()
         self._obs = merge_rows(self.schema.fields, chosen, obs, self._obs)
@@ -224,7 +231,7 @@ class _VectorBuilder(StepBuilder):
         obs_cells = np.insert(cells, firsts, (len(calls) + which) * width + environment[firsts])
         fields, split = self.schema.fields, self.schema.obs_fields
 
-        def gather(blocks: list[list[bytes]], cells: Array, first: int) -> list[Array]:
+        def gather(blocks: list[Copies], cells: Array, first: int) -> list[Array]:
             return [
                 field.rows(list(parts), len(blocks) * width).take(cells, axis=0)
                 for parts, field in zip(zip(*blocks, strict=True), fields[first:], strict=False)

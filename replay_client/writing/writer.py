@@ -1,7 +1,6 @@
 """What the writers for one environment and for many have in common."""
 
 import abc
-import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,8 +10,8 @@ from replay_client.writing.builder import StepBuilder
 from replay_client.writing.outbox import Outbox
 from replay_common.arrays import Array, as_array
 from replay_common.errors import InvalidInputError
-from replay_common.fields import Copier, Field
-from replay_common.nests import Nest, fields_of, flatten, infer, unflatten
+from replay_common.fields import Copier, Copies, Field
+from replay_common.nests import Nest, fields_of, flatten, unflatten
 from replay_common.schema import Schema
 from replay_common.steps import TERMINATED, TRUNCATED
 
@@ -33,7 +32,7 @@ class Writer(abc.ABC):
         self._schema: Schema | None = None
         # Until the first step there may be no schema, and the first observation stands in for it.
         self._obs_nest: Nest | None = None
-        self._first_obs: list[bytes] = []
+        self._first_obs: Copies = []
         if lag:
             outbox.reserve_lag(self, lag * self._width)
 
@@ -77,22 +76,31 @@ class Writer(abc.ABC):
     @abc.abstractmethod
     def _new_builder(self, schema: Schema) -> StepBuilder: ...
 
-    def _copied_obs(self, obs: Any, replaces_all: bool) -> list[bytes]:
+    def _copied_obs(self, obs: Any, replaces_all: bool) -> Copies:
         if self._outbox.needs_check:
             self._outbox.check()
-        row: list[bytes] = []
+        row: Copies = []
         if self._schema is not None:
             self._copy_obs(obs, row)
+            self._weigh(row)
             return row
         nest = self._obs_nest
         if nest is None or replaces_all:
             schema = self._outbox.declaration.existing(episodic=True)
-            nest = schema.parts["obs"] if schema else infer(obs, "obs", bool(self._lead))
+            nest = schema.parts["obs"] if schema else self._infer(obs, "obs")
         nest.copier(self._lead)(obs, row)
+        self._weigh(row)
         self._obs_nest = nest
         return row
 
-    def _commit_reset(self, row: list[bytes], chosen: Array) -> None:
+    def _infer(self, value: Any, part: str) -> Nest:
+        return self._outbox.spec.field_types.infer(value, part, batched=bool(self._lead))
+
+    def _weigh(self, copies: list[Any]) -> float:
+        """The steps that a call counts as. Raises if one of them is too large."""
+        return self._outbox.scale.weigh(copies, self._width) if self._outbox.scale else self._width
+
+    def _commit_reset(self, row: Copies, chosen: Array) -> None:
         if self._schema is None or self._builder is None:
             assert self._obs_nest is not None
             fields = fields_of(self._obs_nest)
@@ -100,7 +108,7 @@ class Writer(abc.ABC):
         else:
             self._start(self._builder, row, chosen)
 
-    def _start(self, builder: StepBuilder, row: list[bytes], chosen: Array) -> None:
+    def _start(self, builder: StepBuilder, row: Copies, chosen: Array) -> None:
         self._outbox.open_builder(builder)
         self._outbox.commit_event(builder, lambda stamp: builder.reset(row, chosen))
 
@@ -112,7 +120,7 @@ class Writer(abc.ABC):
         def propose() -> Schema:
             values = {"action": action, "reward": reward}
             values |= {} if extras is None else {"extras": extras}
-            parts = {"obs": first_nest} | {n: infer(v, n, bool(lead)) for n, v in values.items()}
+            parts = {"obs": first_nest} | {n: self._infer(v, n) for n, v in values.items()}
             values["obs"] = obs
             for name, nest in parts.items():
                 flatten(nest, values[name], lead)
@@ -126,22 +134,24 @@ class Writer(abc.ABC):
         if "extras" in schema.parts:
             self._copy_extras = _required(schema.parts["extras"].copier(lead))
         self._has_extras = "extras" in schema.parts
-        # The first observation was copied before there was a schema, whose dtypes may differ.
-        arrays = map(Field.decode, fields_of(first_nest), self._first_obs, itertools.repeat(lead))
-        row: list[bytes] = []
-        self._copy_obs(unflatten(first_nest, arrays), row)
+        row = self._first_obs
+        if first_nest != schema.parts["obs"]:  # another actor declared the schema meanwhile
+            pairs = zip(fields_of(first_nest), row, strict=True)
+            values = (field.decode(field.rows([copy], self._width), lead) for field, copy in pairs)
+            self._copy_obs(unflatten(first_nest, values), row := [])
+        self._weigh(row)
         self._builder = self._builder or self._new_builder(schema)
         self._builder_id = id(self._builder)
         self._start(self._builder, row, np.ones(self._width, bool))
         self._obs_nest, self._schema = schema.parts["obs"], schema
 
 
-def _refuse_extras(value: Any, row: list[bytes]) -> None:
+def _refuse_extras(value: Any, row: Copies) -> None:
     raise InvalidInputError("extras: the table's first step had none, so no step may have any")
 
 
 def _required(copy: Copier) -> Copier:
-    def copy_required(value: Any, row: list[bytes]) -> None:
+    def copy_required(value: Any, row: Copies) -> None:
         if value is None:
             raise InvalidInputError("extras: the table's first step had some, so every step must")
         copy(value, row)
@@ -149,9 +159,7 @@ def _required(copy: Copier) -> Copier:
     return copy_required
 
 
-def merge_rows(
-    fields: Iterable[Field], chosen: Array, these: list[bytes], others: list[bytes]
-) -> list[bytes]:
+def merge_rows(fields: Iterable[Field], chosen: Array, these: Copies, others: Copies) -> Copies:
     """For each field: the rows of `these` where `chosen`, and elsewhere those of `others`."""
     if chosen.all():
         return these
@@ -159,7 +167,7 @@ def merge_rows(
     for field, new, old in zip(fields, these, others, strict=False):  # `fields` may go on
         rows = field.rows([old], len(chosen)).copy()
         rows[chosen] = field.rows([new], len(chosen))[chosen]
-        merged.append(rows.tobytes())
+        merged.append(field.copy_of(rows))
     return merged
 
 

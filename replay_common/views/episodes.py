@@ -1,13 +1,12 @@
 """Whole episodes. A shard sends them end to end, since the longest may be on another shard."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from replay_common import limits
 from replay_common.arrays import Array, ranges
-from replay_common.drawn import Drawn, Outputs
+from replay_common.drawn import Drawn, Label, Outputs
 from replay_common.views.view import Reader, StepBytes, View, Window
 
 _FLAG_BYTES = 3  # mask, terminated and truncated
@@ -33,6 +32,14 @@ class Episodes(View):
     def observation_names(self) -> tuple[str, ...]:
         return ("obs", "next_obs") if self.packed else ("obs",)
 
+    @property
+    def computed_names(self) -> tuple[str, ...]:
+        return "terminated", "truncated", "length", *(() if self.packed else ("mask",))
+
+    def needs(self, labels: frozenset[Label]) -> frozenset[Label]:
+        sent = {("obs" if name == "next_obs" else name, number) for name, number in labels}
+        return frozenset({*sent, ("length", None)})
+
     def cost(self, step: StepBytes) -> int:
         return step.obs + step.rest
 
@@ -51,9 +58,6 @@ class Episodes(View):
             ("length", None): lengths,
         }
 
-    def options(self) -> dict[str, Any]:
-        return {}  # padding is the learner's business
-
     def check_batch(self, drawn: Drawn, step: StepBytes) -> None:
         lengths, what = drawn.outputs["length", None], "bytes in one batch"
         if self.packed:
@@ -64,7 +68,7 @@ class Episodes(View):
                 f", with each episode padded to {lengths.max():,} steps "
                 f"(Episodes(packed=True) adds no padding)"
             )
-        limits.within(what, size, limits.MAX_BATCH_BYTES)
+        limits.within(what, size + drawn.decoded_bytes(), limits.MAX_BATCH_BYTES)
 
     def arrange(self, outputs: Outputs, order: Array) -> Outputs:
         lengths = outputs.pop(("length", None))

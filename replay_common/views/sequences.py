@@ -50,6 +50,10 @@ class Sequences(View):
     def steps_per_draw(self) -> int:
         return self.length
 
+    @property
+    def computed_names(self) -> tuple[str, ...]:
+        return "terminated", "truncated", "mask"
+
     def cost(self, step: StepBytes) -> int:
         steps = self.past + self.length
         return (steps + 1) * self.frame_stack * (step.obs + ADDRESS_BYTES) + steps * step.rest

@@ -33,6 +33,10 @@ class Transitions(View):
     def observation_names(self) -> tuple[str, ...]:
         return "obs", "next_obs"
 
+    @property
+    def computed_names(self) -> tuple[str, ...]:
+        return "discount", "terminated", "truncated"
+
     def cost(self, step: StepBytes) -> int:
         frames = self.frame_stack * (2 * step.obs + (self.n_step + 1) * ADDRESS_BYTES)
         return frames + step.rest + (self.n_step - 1) * step.reward

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from replay_common import limits
 from replay_common.arrays import Array
-from replay_common.drawn import Drawn, Outputs
+from replay_common.drawn import Drawn, Label, Outputs
 from replay_common.errors import InvalidInputError
 
 ADDRESS_BYTES = 16  # the memory that it takes to find one frame, however small the frame is
@@ -89,6 +89,15 @@ class View(abc.ABC):
         """The keys of a batch's data that are nested as observations."""
         return ("obs",)
 
+    @property
+    def computed_names(self) -> tuple[str, ...]:
+        """The keys of a batch's data that are no stored field, for `fields=` to name."""
+        return ()
+
+    def needs(self, labels: frozenset[Label]) -> frozenset[Label]:
+        """The outputs of `gather` from which `arrange` makes these."""
+        return labels
+
     def count_steps(self, reader: Reader, slots: Array) -> int:
         return len(slots) * self.steps_per_draw
 
@@ -102,7 +111,7 @@ class View(abc.ABC):
 
     def check_batch(self, drawn: Drawn, step: StepBytes) -> None:
         """In the learner, since each shard has checked only its own part."""
-        size = len(drawn.keys) * self.cost(step)
+        size = len(drawn.keys) * self.cost(step) + drawn.decoded_bytes()
         limits.within("bytes in one batch", size, limits.MAX_BATCH_BYTES)
 
     def arrange(self, outputs: Outputs, order: Array) -> Outputs:

@@ -110,6 +110,8 @@ def read_steps(
 
 def _read_column(column: pb.Column, field: Field, rows: int) -> Rows | Chunks:
     if not column.HasField("chunks"):
+        if field.varies:
+            raise InvalidInputError(f"{field.path}: this field varies in size: send it as chunks")
         return tensors.read_rows(column.plain, field, (rows,))
     limits.within(f"{field.path}: chunks", len(column.chunks.blobs), rows)
     return tensors.read_chunks(column.chunks, field.path)

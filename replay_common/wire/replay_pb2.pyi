@@ -25,17 +25,25 @@ class Chunks(_message.Message):
     def __init__(self, blobs: _Optional[_Iterable[bytes]] = ..., rows: _Optional[bytes] = ...) -> None: ...
 
 class Nest(_message.Message):
-    __slots__ = ("kind", "name", "number", "children", "dtype", "shape", "type_name")
+    __slots__ = ("kind", "name", "number", "children", "dtype", "shape", "type_name", "jpeg_quality")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         LEAF: _ClassVar[Nest.Kind]
         DICT: _ClassVar[Nest.Kind]
         TUPLE: _ClassVar[Nest.Kind]
         LIST: _ClassVar[Nest.Kind]
+        TEXT: _ClassVar[Nest.Kind]
+        BYTES: _ClassVar[Nest.Kind]
+        RAGGED: _ClassVar[Nest.Kind]
+        JPEG: _ClassVar[Nest.Kind]
     LEAF: Nest.Kind
     DICT: Nest.Kind
     TUPLE: Nest.Kind
     LIST: Nest.Kind
+    TEXT: Nest.Kind
+    BYTES: Nest.Kind
+    RAGGED: Nest.Kind
+    JPEG: Nest.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +51,7 @@ class Nest(_message.Message):
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     TYPE_NAME_FIELD_NUMBER: _ClassVar[int]
+    JPEG_QUALITY_FIELD_NUMBER: _ClassVar[int]
     kind: Nest.Kind
     name: str
     number: int
@@ -50,7 +59,8 @@ class Nest(_message.Message):
     dtype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     type_name: str
-    def __init__(self, kind: _Optional[_Union[Nest.Kind, str]] = ..., name: _Optional[str] = ..., number: _Optional[int] = ..., children: _Optional[_Iterable[_Union[Nest, _Mapping]]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., type_name: _Optional[str] = ...) -> None: ...
+    jpeg_quality: int
+    def __init__(self, kind: _Optional[_Union[Nest.Kind, str]] = ..., name: _Optional[str] = ..., number: _Optional[int] = ..., children: _Optional[_Iterable[_Union[Nest, _Mapping]]] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., type_name: _Optional[str] = ..., jpeg_quality: _Optional[int] = ...) -> None: ...
 
 class Schema(_message.Message):
     __slots__ = ("item", "obs", "action", "reward", "extras")
@@ -139,7 +149,7 @@ class Place(_message.Message):
     def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ...) -> None: ...
 
 class TableSpec(_message.Message):
-    __slots__ = ("name", "kind", "capacity", "min_size", "alpha", "epsilon", "samples_per_insert", "tolerance", "compression")
+    __slots__ = ("name", "kind", "capacity", "min_size", "alpha", "epsilon", "samples_per_insert", "tolerance", "compression", "ragged", "jpeg", "jpeg_quality")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -149,6 +159,9 @@ class TableSpec(_message.Message):
     SAMPLES_PER_INSERT_FIELD_NUMBER: _ClassVar[int]
     TOLERANCE_FIELD_NUMBER: _ClassVar[int]
     COMPRESSION_FIELD_NUMBER: _ClassVar[int]
+    RAGGED_FIELD_NUMBER: _ClassVar[int]
+    JPEG_FIELD_NUMBER: _ClassVar[int]
+    JPEG_QUALITY_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: str
     capacity: int
@@ -158,7 +171,10 @@ class TableSpec(_message.Message):
     samples_per_insert: float
     tolerance: float
     compression: str
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., capacity: _Optional[int] = ..., min_size: _Optional[int] = ..., alpha: _Optional[float] = ..., epsilon: _Optional[float] = ..., samples_per_insert: _Optional[float] = ..., tolerance: _Optional[float] = ..., compression: _Optional[str] = ...) -> None: ...
+    ragged: _containers.RepeatedScalarFieldContainer[str]
+    jpeg: _containers.RepeatedScalarFieldContainer[str]
+    jpeg_quality: int
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., capacity: _Optional[int] = ..., min_size: _Optional[int] = ..., alpha: _Optional[float] = ..., epsilon: _Optional[float] = ..., samples_per_insert: _Optional[float] = ..., tolerance: _Optional[float] = ..., compression: _Optional[str] = ..., ragged: _Optional[_Iterable[str]] = ..., jpeg: _Optional[_Iterable[str]] = ..., jpeg_quality: _Optional[int] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ("probe",)
@@ -195,12 +211,14 @@ class DeclareRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ..., proposal: _Optional[_Union[Schema, _Mapping]] = ..., take_turn: bool = ...) -> None: ...
 
 class DeclareResponse(_message.Message):
-    __slots__ = ("schema", "turn")
+    __slots__ = ("schema", "turn", "max_bytes")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     TURN_FIELD_NUMBER: _ClassVar[int]
+    MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
     schema: Schema
     turn: int
-    def __init__(self, schema: _Optional[_Union[Schema, _Mapping]] = ..., turn: _Optional[int] = ...) -> None: ...
+    max_bytes: int
+    def __init__(self, schema: _Optional[_Union[Schema, _Mapping]] = ..., turn: _Optional[int] = ..., max_bytes: _Optional[int] = ...) -> None: ...
 
 class InsertRequest(_message.Message):
     __slots__ = ("open", "sequence", "steps", "cut", "late", "tally")
@@ -266,8 +284,10 @@ class View(_message.Message):
         first_extras: bool
         def __init__(self, length: _Optional[int] = ..., pad: bool = ..., past: _Optional[int] = ..., period: _Optional[int] = ..., frame_stack: _Optional[int] = ..., first_extras: bool = ...) -> None: ...
     class Episodes(_message.Message):
-        __slots__ = ()
-        def __init__(self) -> None: ...
+        __slots__ = ("packed",)
+        PACKED_FIELD_NUMBER: _ClassVar[int]
+        packed: bool
+        def __init__(self, packed: bool = ...) -> None: ...
     TRANSITIONS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     EPISODES_FIELD_NUMBER: _ClassVar[int]
@@ -285,18 +305,20 @@ class Updates(_message.Message):
     def __init__(self, keys: _Optional[_Union[Tensor, _Mapping]] = ..., priorities: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class Draw(_message.Message):
-    __slots__ = ("view", "count", "distinct", "admitted", "chunks")
+    __slots__ = ("view", "count", "distinct", "admitted", "chunks", "fields")
     VIEW_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     DISTINCT_FIELD_NUMBER: _ClassVar[int]
     ADMITTED_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
     view: View
     count: int
     distinct: bool
     admitted: bool
     chunks: bool
-    def __init__(self, view: _Optional[_Union[View, _Mapping]] = ..., count: _Optional[int] = ..., distinct: bool = ..., admitted: bool = ..., chunks: bool = ...) -> None: ...
+    fields: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, view: _Optional[_Union[View, _Mapping]] = ..., count: _Optional[int] = ..., distinct: bool = ..., admitted: bool = ..., chunks: bool = ..., fields: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
     __slots__ = ("open", "updates", "draw")

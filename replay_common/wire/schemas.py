@@ -10,12 +10,21 @@ from replay_common.arrays import ITEM_SIZES
 from replay_common.errors import InvalidInputError
 from replay_common.fields import Field
 from replay_common.nests import Branch, Key, Nest, child_path
+from replay_common.pictures import PictureField
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
+from replay_common.variable_fields import BytesField, RaggedField, TextField
 from replay_common.wire import replay_pb2 as pb
 
 _KINDS = {"dict": pb.Nest.DICT, "tuple": pb.Nest.TUPLE, "list": pb.Nest.LIST}
 _KIND_NAMES = {number: name for name, number in _KINDS.items()}
+_LEAF_KINDS = {
+    Field: pb.Nest.LEAF,
+    TextField: pb.Nest.TEXT,
+    BytesField: pb.Nest.BYTES,
+    RaggedField: pb.Nest.RAGGED,
+    PictureField: pb.Nest.JPEG,
+}
 _PARTS = ("item", "obs", "action", "reward", "extras")
 _LAYOUTS = (_PARTS[:1], _PARTS[1:4], _PARTS[1:])
 _SETTINGS = [field.name for field in pb.TableSpec.DESCRIPTOR.fields]
@@ -26,7 +35,9 @@ def write_spec(spec: TableSpec) -> pb.TableSpec:
 
 
 def read_spec(message: pb.TableSpec, shards: int) -> TableSpec:
-    return TableSpec(**{name: getattr(message, name) for name in _SETTINGS}, shards=shards)
+    settings = {name: getattr(message, name) for name in _SETTINGS}
+    settings |= {"ragged": tuple(message.ragged), "jpeg": tuple(message.jpeg)}
+    return TableSpec(**settings, shards=shards)
 
 
 def write_schema(schema: Schema) -> pb.Schema:
@@ -38,8 +49,9 @@ def write_schema(schema: Schema) -> pb.Schema:
 
 def write_nest(message: pb.Nest, nest: Nest) -> None:
     if isinstance(nest, Field):
-        message.dtype = nest.dtype
+        message.kind, message.dtype = _LEAF_KINDS[type(nest)], nest.dtype
         message.shape.extend(nest.shape)
+        message.jpeg_quality = getattr(nest, "quality", 0)
         return
     message.kind = _KINDS[nest.kind]
     message.type_name = nest.type_name
@@ -73,12 +85,8 @@ def read_nest(message: pb.Nest, path: str, most: int = limits.MAX_FIELDS) -> Nes
 def _read_nest(message: pb.Nest, path: str, most: int, depth: int, nodes: Iterator[int]) -> Nest:
     limits.within(f"{path}: levels of nesting", depth, limits.MAX_NESTING)
     limits.within("fields and containers", next(nodes), 4 * most)
-    if message.kind == pb.Nest.LEAF:
-        allowed = ["float32"] if path.startswith("reward") else list(ITEM_SIZES)
-        if message.dtype not in allowed:
-            raise InvalidInputError(f"{path}: dtype {message.dtype[:20]!r} is not in {allowed}")
-        limits.within(f"{path}: axes", len(message.shape), limits.MAX_AXES)
-        return Field(path, message.dtype, tuple(message.shape))
+    if message.kind in _LEAF_KINDS.values():
+        return _read_field(message, path)
     if message.kind not in _KIND_NAMES:
         raise InvalidInputError(f"{path}: unknown kind of container {message.kind}")
     limits.within(f"{path}: fields", len(message.children), most)
@@ -95,6 +103,19 @@ def _read_nest(message: pb.Nest, path: str, most: int, depth: int, nodes: Iterat
         for i, child in enumerate(message.children)
     )
     return Branch(path, kind, keys, children, type_name)
+
+
+def _read_field(message: pb.Nest, path: str) -> Field:
+    if message.kind in (pb.Nest.TEXT, pb.Nest.BYTES):
+        return TextField(path) if message.kind == pb.Nest.TEXT else BytesField(path)
+    allowed = ["float32"] if path.startswith("reward") else list(ITEM_SIZES)
+    if message.dtype not in allowed:
+        raise InvalidInputError(f"{path}: dtype {message.dtype[:20]!r} is not in {allowed}")
+    limits.within(f"{path}: axes", len(message.shape), limits.MAX_AXES)
+    described = path, message.dtype, tuple(message.shape)
+    if message.kind == pb.Nest.JPEG:
+        return PictureField(*described, message.jpeg_quality)
+    return RaggedField(*described) if message.kind == pb.Nest.RAGGED else Field(*described)
 
 
 def _is_class_name(name: str) -> bool:

@@ -48,6 +48,8 @@ def read_rows(tensor: pb.Tensor, field: Field, lead: tuple[int, ...]) -> Rows:
 
 def read_chunks(message: pb.Chunks, where: str) -> Chunks:
     rows = np.frombuffer(message.rows, np.uint8).astype(np.int64)
+    if not len(rows):
+        rows = np.ones(len(message.blobs), np.int64)
     if len(rows) != len(message.blobs):
         raise InvalidInputError(f"{where}: {len(message.blobs)} chunks, but {len(rows)} row counts")
     return Chunks(message.blobs[:], rows)

@@ -6,6 +6,7 @@ import numpy as np
 
 from replay_common import limits
 from replay_common.arrays import Array
+from replay_common.errors import InvalidInputError
 from replay_common.nests import Nest, check_sizes, fields_of
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.schemas import read_nest, write_nest
@@ -15,6 +16,8 @@ PIECE_BYTES = 2 * limits.MIB  # so that other calls get their turn
 
 def size_of(nest: Nest) -> int:
     fields = list(fields_of(nest))
+    if any(field.varies for field in fields):
+        raise InvalidInputError("weights are arrays of numbers, each of one shape")
     return check_sizes(fields, "weights", limits.MAX_WEIGHTS_FIELDS, limits.MAX_WEIGHTS_BYTES)
 
 

@@ -7,12 +7,13 @@ import numpy as np
 
 from replay_common import limits
 from replay_common.arrays import Array
-from replay_common.drawn import Drawn
+from replay_common.drawn import Drawn, Label
 from replay_common.draws import step_view
 from replay_common.errors import InvalidInputError
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
-from replay_common.steps import Insertion, Name, Steps, names_of
+from replay_common.steps import Insertion, Name, PackedSteps, Steps, names_of
+from replay_common.views.choice import only
 from replay_common.views.view import Reader, View
 from replay_server.core.intake.direct import Direct
 from replay_server.core.intake.intake import Intake
@@ -30,6 +31,7 @@ from replay_server.core.records import (
 )
 from replay_server.core.select.indexes import INDEX_BYTES, Index, Indexes
 from replay_server.core.senders import Senders
+from replay_server.core.store.chosen import ChosenReader
 from replay_server.core.store.episodes import EpisodeStore
 from replay_server.core.store.memory import Heap
 from replay_server.core.store.ring import MAX_SLOTS, Ring
@@ -98,7 +100,12 @@ class TableShard:
 
     # Writing.
 
-    def check_open_episodes(self, steps: Steps) -> None:
+    def check_room(self, packed: PackedSteps) -> None:
+        """Refuses steps for which no eviction could make room."""
+        for number in self.schema.varying:
+            what = f"{self.schema.fields[number].path}: bytes in one value, given max_bytes"
+            limits.within(what, max(map(len, packed.chunks[number].blobs)), self.max_bytes)
+        steps = packed.steps
         already = self.intake.open_episodes
         if steps.runs is not None and len(already) + len(steps.runs) > limits.MAX_OPEN_EPISODES:
             going = names_of(steps.runs[steps.runs["ending"] == 0])
@@ -208,7 +215,8 @@ class TableShard:
         """Evicts until the table fits, or only what the intake spares is left. Whether any went."""
         ring, tail, spared = self.ring, self.ring.tail, self.intake.spared_steps
         while (held := self.footprint) > max_bytes and len(ring) > spared:
-            excess = len(ring) * (held - max_bytes) // held + 1
+            by_mean = min(len(ring) * (held - max_bytes) // held + 1, len(ring))
+            excess = self.store.steps_within(ring.tail, ring.tail + by_mean, held - max_bytes)
             self.evict_to(min(ring.tail + excess, ring.head - spared))
         ring.release_unused()
         self._note_heap()
@@ -226,17 +234,19 @@ class TableShard:
         count: int,
         distinct: bool,
         check_steps: Callable[[int], None] = lambda steps: None,
+        labels: frozenset[Label] | None = None,
     ) -> tuple[Drawn, int]:
         """`count` draws, which the index must be able to give, and how many steps they count as.
 
         If the view's length varies, `check_steps` may refuse the draws before they are gathered.
+        With `labels`, no other output is gathered.
         """
         slots, probabilities = index.draw(self._rng, count, distinct)
         steps = view.count_steps(self._reader, slots)
         if view.length_varies:
             limits.within("steps in one batch", steps, limits.MAX_BATCH_STEPS)
             check_steps(steps)
-        return self._gather(view, slots, probabilities), steps
+        return self._gather(view, slots, probabilities, labels), steps
 
     def last(self) -> Drawn:
         slots = self.ring.slot_of(np.array([self.ring.head - 1]))
@@ -250,8 +260,11 @@ class TableShard:
     def _reader(self) -> Reader:
         return cast(Reader, self.store)  # a store of items has only `rows`, all that `Items` calls
 
-    def _gather(self, view: View, slots: Array, probabilities: Array) -> Drawn:
-        outputs = view.gather(self._reader, slots)
+    def _gather(
+        self, view: View, slots: Array, probabilities: Array, labels: frozenset[Label] | None = None
+    ) -> Drawn:
+        reader = self._reader if labels is None else cast(Reader, ChosenReader(self.store, labels))
+        outputs = only(view.gather(reader, slots), labels)
         chunks = self.store.hand_out_drawn(outputs)
         keys = self.keys.of(self.ring.position_of(slots))
         return Drawn(self.schema, outputs, chunks, keys, probabilities)

@@ -36,7 +36,7 @@ class TableMeters:
             name=table.spec.name,
             info=table_info(self._served),
             max_bytes=table.max_bytes,
-            raw_bytes=table.size * table.schema.row_bytes,
+            raw_bytes=table.store.raw_bytes,
             updates=self.updates,
             actors=pb.Waiters(count=waiting.actors.count, seconds=waiting.actors.seconds),
             learners=pb.Waiters(count=waiting.learners.count, seconds=waiting.learners.seconds),

@@ -1,6 +1,7 @@
 """The service's calls, from messages to served tables and back. replay.proto is their contract."""
 
 import collections
+import dataclasses
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -11,13 +12,12 @@ import grpc
 from replay_common.addresses import split_address
 from replay_common.errors import InvalidInputError, ReplayError
 from replay_common.settings import table_named
-from replay_common.steps import PackedSteps
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.draws import read_view
-from replay_common.wire.inserts import read_insertion, read_updates, write_steps
+from replay_common.wire.inserts import pack_steps, read_insertion, read_updates, write_steps
 from replay_common.wire.schemas import read_schema, write_schema, write_spec
 from replay_common.wire.tensors import write_array
-from replay_common.wire.versions import PROTOCOL, refuse_unknown_fields
+from replay_common.wire.versions import PROTOCOL, PROTOCOL_KEY, refuse_unknown_fields
 from replay_server.config import ShardConfig
 from replay_server.core.records import Buffers
 from replay_server.monitoring.stats import Stats, table_info
@@ -54,12 +54,14 @@ class Handlers:
             alive=await self._gossip.probe(request.probe[: len(self._config.peers)]),
         )
 
-    async def declare(self, request: pb.DeclareRequest, _: Context) -> pb.DeclareResponse:
-        served = self._served(request.table)
+    async def declare(self, request: pb.DeclareRequest, context: Context) -> pb.DeclareResponse:
+        _check_client(served := self._served(request.table), context)
         if request.HasField("proposal"):
             served.declare(read_schema(request.proposal))
         schema = write_schema(served.table.schema) if served.table.schema else None
-        response = pb.DeclareResponse(turn=served.turns, schema=schema)
+        response = pb.DeclareResponse(
+            turn=served.turns, schema=schema, max_bytes=served.table.max_bytes
+        )
         served.turns += request.take_turn
         return response
 
@@ -68,6 +70,7 @@ class Handlers:
             return
         request = parsed(pb.InsertRequest, raw)
         served, sender = self._open(request), request.open.writer or secrets.randbits(63) + 1
+        _check_client(served, context)
         schema = read_schema(request.open.schema)
         if (own := served.declare(schema)) != schema:
             raise InvalidInputError(
@@ -124,6 +127,7 @@ class Handlers:
                     await self._update(served, request.updates)
                     response.warning = served.changes.trouble
                 if request.HasField("draw"):
+                    _check_client(served, context)
                     drawn = await self._draw(served, request.draw, response)
                     self.measured[served].answered("sample", start)
                 elif request.HasField("updates"):
@@ -137,7 +141,9 @@ class Handlers:
     ) -> Buffers:
         """Fills in all of `response` but what was drawn, which it returns serialized."""
         view, table, status = read_view(draw.view), served.table, response.status
-        request = DrawRequest(view, draw.count, draw.distinct, draw.admitted, draw.chunks)
+        request = DrawRequest(
+            view, draw.count, draw.distinct, draw.admitted, draw.chunks, tuple(draw.fields)
+        )
         status.mass, drawn, shortfall = await served.draw(request)
         status.size, status.full = table.size, table.evicted > 0
         status.version = served.waiting.version
@@ -172,12 +178,13 @@ class Handlers:
         await waiting.wait_for_change(request.version, request.lacks_data, reason)
         return pb.WaitResponse()
 
-    async def last(self, request: pb.LastRequest, _: Context) -> pb.LastResponse:
-        served = self._served(request.table)
+    async def last(self, request: pb.LastRequest, context: Context) -> pb.LastResponse:
+        _check_client(served := self._served(request.table), context)
         response = pb.LastResponse(version=served.waiting.version)
         if served.table.size:
             response.time, response.writer, response.tally = served.table.newest
-            (drawn := served.table.last()).unpack()
+            drawn = served.table.last()
+            drawn.unpack(drawn.chunks.keys() - drawn.schema.varying)
             buffers = write_drawn(pb.LastResponse, drawn, self._schema(served))
             response.MergeFromString(b"".join(buffers))
         return response
@@ -188,8 +195,9 @@ class Handlers:
     async def stats(self, request: pb.StatsRequest, _: Context) -> pb.StatsResponse:
         return await self.measured.read()
 
-    async def read(self, request: pb.ReadRequest, _: Context) -> pb.ReadResponse:
-        table = self._served(request.table).table
+    async def read(self, request: pb.ReadRequest, context: Context) -> pb.ReadResponse:
+        _check_client(served := self._served(request.table), context)
+        table = served.table
         start = min(max(request.start, table.evicted), table.inserted)
         stop = min(request.stop, table.inserted) if request.HasField("stop") else table.inserted
         schema = write_schema(table.schema) if table.schema else None
@@ -197,7 +205,8 @@ class Handlers:
         if start < stop:
             steps = read_page(table, start, stop)
             response.stop = start + steps.count
-            write_steps(response.steps, PackedSteps(steps, {}), table.schema)
+            plain = dataclasses.replace(table.spec, compression="none")
+            write_steps(response.steps, pack_steps(steps, table.schema, plain), table.schema)
             if steps.runs is not None:
                 write_array(response.writers, steps.runs["sender"])
         return response
@@ -238,6 +247,18 @@ class Handlers:
                 f"{theirs.index} of {theirs.shards}: the cluster has changed, so make a new client"
             )
         return self._served(request.open.table)
+
+
+def _check_client(served: ServedTable, context: Context) -> None:
+    """A client of version 1, which states no version, would misread fields that vary in size."""
+    spec = served.spec
+    varies = spec.ragged or spec.jpeg or served.table.schema.varying
+    if varies and PROTOCOL_KEY not in dict(context.invocation_metadata() or ()):
+        raise InvalidInputError(
+            f"table {spec.name!r} has text, bytes, ragged or jpeg fields, which need version "
+            f"{PROTOCOL} of the protocol, and this client speaks version 1: upgrade it. A "
+            f"client of your own says '{PROTOCOL_KEY}: {PROTOCOL}' in each call's metadata"
+        )
 
 
 async def _requests(context: Context) -> AsyncIterator[Any]:

@@ -14,6 +14,7 @@ from replay_common.draws import Shortfall
 from replay_common.errors import ReplayError
 from replay_common.schema import Schema
 from replay_common.steps import Insertion, Name, names_of
+from replay_common.views.choice import Choice, Paths, choose
 from replay_common.views.view import View
 from replay_server.core.table import TableShard
 from replay_server.shard.absence import Absence
@@ -44,6 +45,7 @@ class DrawRequest(NamedTuple):
     distinct: bool = False
     admitted: bool = False
     chunks: bool = False
+    fields: Paths = ()
 
 
 class DrawResult(NamedTuple):
@@ -98,7 +100,7 @@ class ServedTable:
         """Returns the episodes that were too large, and their lengths."""
         table, steps, refused = self.table, None, {}
         if insertion.packed is not None:
-            table.check_open_episodes(insertion.packed.steps)
+            table.check_room(insertion.packed)
             steps = table.store.take_in(insertion.packed)
             refused = table.intake.too_large(steps, self._budget.room_for_open_episodes(table))
         change = Insert(insertion, steps, refused, time.time(), request)
@@ -173,7 +175,8 @@ class ServedTable:
         if not table.schema:
             return DrawResult(0, shortfall=self._shortfall(request, 0))
         view = draws.resolve_view(spec, request.view, table.schema)
-        check_size = functools.partial(self._check_size, view, request.chunks)
+        choice = choose(view, table.schema, request.fields)
+        check_size = functools.partial(self._check_size, choice, request.chunks)
         check_size(count)
         while (index := table.indexes.get(view.window)) is None:
             await asyncio.sleep(0)  # other requests go on while it is built
@@ -181,10 +184,15 @@ class ServedTable:
         if (shortfall := self._shortfall(request, mass)) or not count:
             return DrawResult(mass, shortfall=shortfall)
 
-        drawn, steps = table.draw(index, view, count, request.distinct, check_size)
+        drawn, steps = table.draw(index, view, count, request.distinct, check_size, choice.gathered)
         if not request.chunks:
-            drawn.unpack()
-        sent = sum(sum(map(len, each.blobs)) for each in drawn.chunks.values())
+            drawn.unpack(drawn.chunks.keys() - table.schema.varying)
+        if table.schema.varying:
+            size = (steps if view.length_varies else count) * view.cost(choice.step)
+            limits.within(
+                "bytes in one batch", size + drawn.decoded_bytes(), limits.MAX_BATCH_BYTES
+            )
+        sent = drawn.chunk_bytes(drawn.chunks)
         limits.within("bytes of chunks in one batch", sent, limits.MAX_BATCH_BYTES)
         self._budget.check_batch(sent)
         table.count_sampled(steps)
@@ -205,10 +213,9 @@ class ServedTable:
             lead = table.ledger.lead
         return draws.shortfall(spec, size, mass, request.size if request.distinct else 0, lead)
 
-    def _check_size(self, view: View, packed: bool, count: int) -> None:
-        schema = self.table.schema
-        size = count * view.cost(draws.step_bytes(schema))
+    def _check_size(self, choice: Choice, packed: bool, count: int) -> None:
+        size = count * choice.view.cost(choice.step)
         if size > SMALL_BATCH_BYTES:
             limits.within("bytes in one batch", size, limits.MAX_BATCH_BYTES)
-            sent = draws.step_bytes(schema, self.spec if packed else None)
-            self._budget.check_batch(count * view.cost(sent))
+            sent = choice.step_bytes(self.spec if packed else None)
+            self._budget.check_batch(count * choice.view.cost(sent))

@@ -95,6 +95,7 @@ class SnapshotWriter:
             steps = max(_SLICE_BYTES * table.size // table.store.bytes, 1)  # in one slice
             slices = min(_STEPS_OF_EACH * len(table.store.open) // steps + 1, _BLOCK_SLICES)
             stop, room = min(start + slices * steps, end), room - slices
+            stop = start + table.store.steps_within(start, stop, 2 * slices * _SLICE_BYTES)
             yield AppendRows(start, table.store.read(start, stop)).record(table)
             start = stop
         self.snapshot.blocks[name] = min(start, end)

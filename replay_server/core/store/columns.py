@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from replay_common.arrays import Array
 from replay_common.chunks import Chunks
-from replay_common.codecs import Codec, Compressed, Plain
+from replay_common.codecs import Blobs, Codec, Compressed, Plain
 from replay_server.core.records import Buffers
 from replay_server.core.store.entries import Entries
 from replay_server.core.store.ring import Ring
 
 _ROW_BITS = 4
 _ROW_MASK = (1 << _ROW_BITS) - 1
-_OVERHEAD = 72  # bytes for each chunk: a bytes object, its allocation and its entry
 
 
 class Column:
@@ -36,7 +36,10 @@ class Column:
         """The reverse. The chunks outlive any eviction."""
         return cells, None
 
-    def release(self, cells: Array, but: Array | None = None) -> None:
+    def share(self, cells: Array) -> None:
+        """Gives these cells one more owner each."""
+
+    def release(self, cells: Array) -> None:
         pass
 
     def evict(self, slots: Array) -> None:
@@ -59,9 +62,11 @@ class Column:
 class ChunkColumn(Column):
     """A cell is an int64, chunk << 4 | row, or 0 for zeros. A chunk goes with its last row."""
 
+    overhead = 72  # bytes for each chunk: a bytes object, its allocation and its entry
+
     def __init__(self, codec: Codec, ring: Ring) -> None:
         self.cells = ring.column(np.int64)
-        self._chunks = Entries(blob=object, size=np.int32, rows=np.uint8, owned=np.int8)
+        self._chunks = Entries(blob=object, size=np.int32, rows=np.uint8, owned=np.int32)
 
     def take_in(self, cells: Array, chunks: Chunks | None) -> Array:
         assert chunks is not None
@@ -71,7 +76,7 @@ class ChunkColumn(Column):
         table["blob"][numbers] = np.fromiter(chunks.blobs, object, count)
         table["size"][numbers] = sizes
         table["rows"][numbers] = table["owned"][numbers] = chunks.rows
-        self.chunk_bytes += int(sizes.sum()) + count * _OVERHEAD
+        self.chunk_bytes += int(sizes.sum()) + count * self.overhead
         firsts = np.cumsum(chunks.rows) - chunks.rows
         every_row = np.repeat((numbers << _ROW_BITS) - firsts, chunks.rows)
         every_row += np.arange(len(every_row))
@@ -92,13 +97,18 @@ class ChunkColumn(Column):
             Chunks(self._chunks["blob"][numbers[1:]].tolist(), rows[1:]),
         )
 
-    def release(self, cells: Array, but: Array | None = None) -> None:
-        table, cells = self._chunks, cells if but is None else np.setdiff1d(cells, but)
+    def share(self, cells: Array) -> None:
+        np.add.at(self._chunks["owned"], cells[cells != 0] >> _ROW_BITS, 1)
+
+    def release(self, cells: Array) -> None:
+        table = self._chunks
         numbers, counts = np.unique(cells[cells != 0] >> _ROW_BITS, return_counts=True)
-        table["owned"][numbers] -= counts.astype(np.int8)
-        unowned = numbers[table["owned"][numbers] == 0]
-        self.chunk_bytes -= int(table["size"][unowned].sum()) + len(unowned) * _OVERHEAD
-        table.free(unowned)
+        table["owned"][numbers] -= counts.astype(np.int32)
+        self._free(numbers[table["owned"][numbers] == 0])
+
+    def _free(self, numbers: Array) -> None:
+        self.chunk_bytes -= int(self._chunks["size"][numbers].sum()) + len(numbers) * self.overhead
+        self._chunks.free(numbers)
 
     def evict(self, slots: Array) -> None:
         self.release(self.cells[slots])
@@ -118,7 +128,7 @@ class ChunkColumn(Column):
 
     def bytes_by_run(self, cells: Array, firsts: Array, repeated: Array) -> Array:
         rows = self._chunks["owned"][cells >> _ROW_BITS]
-        shares = (self._chunks["size"][cells >> _ROW_BITS] + _OVERHEAD) / np.maximum(rows, 1)
+        shares = (self._chunks["size"][cells >> _ROW_BITS] + self.overhead) / np.maximum(rows, 1)
         # A repeated row frees its bytes only if it has its chunk to itself.
         freed = shares[firsts] * (repeated & (rows[firsts] == 1))
         sizes: Array = np.add.reduceat(shares, firsts) - freed
@@ -137,4 +147,62 @@ class ChunkColumn(Column):
         return row_numbers, Chunks(blobs, rows)
 
 
-COLUMNS: dict[type[Codec], type[Column]] = {Plain: Column, Compressed: ChunkColumn}
+class BlobColumn(ChunkColumn):
+    """Each chunk is one value, which is kept once however many cells have it."""
+
+    overhead = 180  # with its place in `_by_digest`
+
+    def __init__(self, codec: Codec, ring: Ring) -> None:
+        super().__init__(codec, ring)
+        self._by_digest: dict[int, int] = {}
+
+    def take_in(self, cells: Array, chunks: Chunks | None) -> Array:
+        assert chunks is not None
+        table, numbers = self._chunks, [0]
+        spare = table.allocate(len(chunks.blobs)).tolist()[::-1]
+        blobs, new, sizes = table["blob"], [], []
+        for blob in chunks.blobs:
+            number = self._by_digest.setdefault(xxh3_64_intdigest(blob), spare[-1]) if blob else 0
+            if blob and blobs[number] != blob:
+                new.append(number := spare.pop())
+                blobs[number] = blob
+                sizes.append(len(blob))
+            numbers.append(number)
+        table["size"][new], table["rows"][new] = sizes, 1
+        self.chunk_bytes += sum(sizes) + len(new) * self.overhead
+        table.free(np.array(spare, np.int64))
+        stored: Array = np.array(numbers)[cells] << _ROW_BITS
+        self.share(stored)
+        return stored
+
+    def _free(self, numbers: Array) -> None:
+        digests = map(xxh3_64_intdigest, self._chunks["blob"][numbers].tolist())
+        for digest, number in zip(digests, numbers.tolist(), strict=True):
+            if self._by_digest.get(digest) == number:  # or another value has the same digest
+                del self._by_digest[digest]
+        super()._free(numbers)
+
+    def merge_copies(self, cells: Array, firsts: Array, earlier: Array) -> None:
+        """`take_in` has done that."""
+
+    def bytes_by_run(self, cells: Array, firsts: Array, repeated: Array) -> Array:
+        shares = self.shares(cells)
+        sizes: Array = np.add.reduceat(shares, firsts) - shares[firsts] * repeated
+        return sizes
+
+    def sizes(self, cells: Array) -> Array:
+        sizes: Array = self._chunks["size"][cells >> _ROW_BITS]
+        return sizes
+
+    def shares(self, cells: Array) -> Array:
+        """Each cell's part of the memory that its value takes."""
+        owners = np.maximum(self._chunks["owned"][cells >> _ROW_BITS], 1)
+        shares: Array = (self.sizes(cells) + self.overhead * (cells != 0)) / owners
+        return shares
+
+
+COLUMNS: dict[type[Codec], type[Column]] = {
+    Plain: Column,
+    Compressed: ChunkColumn,
+    Blobs: BlobColumn,
+}

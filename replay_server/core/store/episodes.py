@@ -1,5 +1,7 @@
 """A store whose steps are linked into episodes."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from replay_common.arrays import Array
@@ -149,10 +151,12 @@ class EpisodeStore(Store, Reader):
     def behind(self, slots: Array, steps: int) -> Array:
         return links.walk(self.before, slots, steps)
 
-    def observations(self, name: str, addresses: Array) -> Outputs:
+    def observations(
+        self, name: str, addresses: Array, numbers: Iterable[int] | None = None
+    ) -> Outputs:
         outputs: Outputs = {}
         last = (addresses < 0).nonzero()
-        for number in range(self.schema.obs_fields):
+        for number in range(self.schema.obs_fields) if numbers is None else numbers:
             cells = self.columns[number].cells.take(addresses, axis=0, mode="clip")
             if len(last[0]):
                 cells[last] = self.entries[f"obs{number}"][-addresses[last]]

@@ -1,5 +1,7 @@
 """The rows of every field, oldest out first."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from replay_common.arrays import Array
@@ -9,7 +11,7 @@ from replay_common.schema import Schema
 from replay_common.settings import TableSpec
 from replay_common.steps import RUN, Name, PackedSteps, Steps
 from replay_server.core.records import Buffers
-from replay_server.core.store.columns import COLUMNS
+from replay_server.core.store.columns import COLUMNS, BlobColumn
 from replay_server.core.store.ring import Ring
 
 Break = tuple[int, int, int]  # a sender, its name for an episode, and the number of a step
@@ -24,6 +26,7 @@ class Store:
         self.schema, self.ring = schema, ring
         codecs = map(spec.codec, schema.fields)
         self.columns = [COLUMNS[type(codec)](codec, ring) for codec in codecs]
+        self._varying = [column for column in self.columns if isinstance(column, BlobColumn)]
         self.open: dict[Name, int] = {}  # the entry of each open episode
         self.expected_breaks: set[Break] = set()  # while a snapshot is being restored
         # Slots that became or stopped being the first or last held of their episode. Which steps
@@ -38,6 +41,14 @@ class Store:
     @property
     def bytes(self) -> int:
         return len(self.ring) * self.ring.bytes_per_slot + self.chunk_bytes
+
+    @property
+    def raw_bytes(self) -> int:
+        """About what the steps would take as users have them."""
+        pairs = zip(self.schema.fields, self.columns, strict=True)
+        return sum(
+            len(self.ring) * field.row_bytes or column.chunk_bytes for field, column in pairs
+        )
 
     @property
     def episodes(self) -> int:
@@ -66,10 +77,22 @@ class Store:
         cells = [self.ring.read(column.cells, start, stop) for column in self.columns]
         return Steps(stop - start, [], cells)
 
-    def rows(self, part: str, addresses: Array) -> Outputs:
+    def steps_within(self, start: int, stop: int, room: float, repeats: bool = False) -> int:
+        """How many of these steps, from the first, have values of at most `room` bytes: 1 or more.
+
+        Only fields that vary in size count. A value that steps share is split among them, unless
+        all its `repeats` are to count.
+        """
+        if not self._varying:
+            return stop - start
+        slots = self.ring.slots_between(start, stop)
+        sizes = [(c.sizes if repeats else c.shares)(c.cells[slots]) for c in self._varying]
+        return max(int(np.sum(sizes, axis=0).cumsum().searchsorted(room, "right")), 1)
+
+    def rows(self, part: str, addresses: Array, numbers: Iterable[int] | None = None) -> Outputs:
         return {
             (part, number): self.columns[number].cells.take(addresses, axis=0, mode="clip")
-            for number in self.schema.numbers.get(part, ())
+            for number in (self.schema.numbers.get(part, ()) if numbers is None else numbers)
         }
 
     def take_in(self, packed: PackedSteps) -> Steps:
@@ -83,7 +106,9 @@ class Store:
     def release(self, steps: Steps, but: Steps | None = None) -> None:
         """Lets go of steps that will never be appended."""
         for number, cells in enumerate(steps.columns):
-            self.columns[number].release(cells, but.columns[number] if but else None)
+            if but is not None:
+                self.columns[number].share(but.columns[number])
+            self.columns[number].release(cells)
 
     def hand_out(self, steps: Steps) -> PackedSteps:
         """The reverse of `take_in`, though the store still holds the steps."""
