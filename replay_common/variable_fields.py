@@ -161,6 +161,9 @@ class RaggedField(VariableField):
         return ITEM_SIZES[self.dtype] * math.prod(self.shape)
 
     def to_blob(self, value: Any) -> bytes:
+        is_row = type(value) is np.ndarray and value.ndim and value.shape[1:] == self.shape
+        if is_row and value.dtype == dtype_named(self.dtype):  # the usual case, so it comes first
+            return bytes(value.tobytes())
         if isinstance(value, Ragged):
             if math.prod(value.lengths.shape) != 1:
                 raise InvalidInputError(f"{self.path}: expected one row, got {len(value):,}")
