@@ -19,6 +19,7 @@ STUDIES = {
     "memory": "a million Atari steps, tables turning over, and draws from 10 million steps",
     "durability": "the cost of the journal, waits during snapshots, and the speed of a restore",
     "growth": "more shards, actors and steps, larger items, and reading while writing",
+    "fields": "ragged items, JPEG pictures, and draws of chosen fields",
     "crowd": "the health check and a newcomer, with a thousand actors connected",
 }
 

@@ -4,6 +4,7 @@ import tomllib
 from pathlib import Path
 
 pyproject = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))
-for requirement in pyproject["project"]["dependencies"]:
+project = pyproject["project"]
+for requirement in project["dependencies"] + project["optional-dependencies"]["jpeg"]:
     name, floor = requirement.split(">=")
     print(f"{name}=={floor}")

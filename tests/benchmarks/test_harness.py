@@ -14,7 +14,7 @@ from benchmarks.checks import WrongResultError
 from benchmarks.meter import Span
 from benchmarks.race import Result
 from benchmarks.report import LABELS, Report
-from benchmarks.studies import crowd
+from benchmarks.studies import crowd, fields
 from benchmarks.tapes import vector_tape
 from benchmarks.targets import Target
 from benchmarks.trial import Entry, Setup
@@ -73,6 +73,13 @@ def test_repeated_batches_lost_steps_and_ignored_updates_are_caught():
         checks.check_count(written=1_000, inserted=999)
     with pytest.raises(WrongResultError, match="no effect"):
         checks.check_favoured(STEPS[:2], itertools.repeat(STEPS))
+
+
+def test_tokens_with_another_rollouts_log_probabilities_are_caught():
+    written = fields._rollouts(np.random.default_rng(0), np.array([3, 3, 5]))
+    fields._check_rollouts(written, [written])
+    with pytest.raises(WrongResultError, match="2 of the drawn"):
+        fields._check_rollouts(written | {"logprobs": written["logprobs"][::-1]}, [written])
 
 
 def result(contender, workload, rates=(), bytes_per_step=0):
@@ -160,3 +167,11 @@ def test_a_crowd_of_waiting_actors_is_let_through_and_a_newcomer_is_served():
     [[health, newcomer]] = crowd.run(actors=1000)
     assert "1,000 actors connected and 500 waiting" in health.what
     assert "A newcomer" in newcomer.what
+
+
+@pytest.mark.slow
+def test_a_tiny_study_of_fields_draws_what_it_wrote_and_judges_every_row():
+    """The study raises on wrong data. Its figures are noise at this scale."""
+    parts = fields.run(fields.Scale(rounds=1, seconds=0.01, batches=2, memory_batches=2))
+    wanted = [target.wanted for part in parts if isinstance(part, list) for target in part]
+    assert wanted == [*["at least 0.7"] * 2, "at most 1.15", "at least 1.2", "at least 0.8"]

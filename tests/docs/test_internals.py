@@ -4,6 +4,7 @@ import numpy as np
 
 from replay_client.drawing.assemble import nested
 from replay_common.steps import RUN, TERMINATED
+from replay_common.views.choice import choose
 from tests.server.core import columns, twin
 from tests.support import ROOT, assert_identical, python_blocks, run_blocks
 
@@ -24,10 +25,15 @@ def test_the_example_view_gives_a_later_observation_of_the_same_episode():
         index.scan_slice()
     drawn, _ = table.draw(index, view, 200, distinct=False)
     drawn.unpack()
-    [data] = nested(drawn, view, batches=1)
+    [data] = nested(drawn, choose(view, table.schema, ()), batches=1)
     ids = data["obs"]["id"]
     goals = np.where(ids < 5, np.minimum(ids + 3, 5), ids + 3)
     assert set(ids) == {0, 1, 2, 3, 4, 6, 7}
     assert_identical(data["goal"], twin.observation(goals, width))
     assert_identical(data["action"], twin.action(ids))
     np.testing.assert_array_equal(data["distance"], goals - ids)
+
+    choice = choose(view, table.schema, ("goal.id", "distance"))
+    drawn, _ = table.draw(index, view, 5, distinct=False, labels=choice.gathered)
+    [data] = nested(drawn, choice, batches=1)
+    assert (data.keys(), data["goal"].keys()) == ({"goal", "distance"}, {"id"})

@@ -34,8 +34,8 @@ def array(tensor):
 
 
 def test_the_page_inserts_and_draws():
-    [start], (setup, insert, draw, health) = blocks("console"), blocks("sh")
-    script = "echo ---\n".join([setup, draw, insert, insert, draw, health])
+    [start], (setup, insert, draw, ragged, health) = blocks("console"), blocks("sh")
+    script = "echo ---\n".join([setup, draw, insert, insert, draw, ragged, health])
     with serving(*shlex.split(start)[2:], "--port", 0, REPLAY_TOKEN=TOKEN) as server:
         done = subprocess.run(
             ["bash", "-ec", script],
@@ -48,9 +48,12 @@ def test_the_page_inserts_and_draws():
         with Learner(server.address, token=TOKEN) as learner:
             assert learner.info("replay").inserted == 2
             assert_identical(learner.last("replay"), {"obs": OBS[1], "action": ACTIONS[1]})
+            data = learner.sample("rollouts", 2, replace=False).data
+            rollouts = dict(zip(data["prompt"], map(list, data["tokens"]), strict=True))
+            assert rollouts == {"2 + 2 =": [17, 4, 2], "3 + 3 =": [6]}
 
-    described, early, first, again, late, healthy = map(json.loads, done.stdout.split("---"))
-    assert [table["name"] for table in described["tables"]] == ["replay"]
+    described, early, first, again, late, _, healthy = map(json.loads, done.stdout.split("---"))
+    assert [table["name"] for table in described["tables"]] == ["replay", "rollouts"]
     assert "shortfall" in early and "drawn" not in early
     assert [first, healthy] == [json.loads(shown) for shown in blocks("json")]
     assert again == first

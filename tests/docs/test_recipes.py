@@ -1,4 +1,4 @@
-"""The recipes by buffer in docs/recipes.md run as shown, and give what their buffers gave."""
+"""The recipes by data and by buffer in docs/recipes.md run as shown, and give what they say."""
 
 import numpy as np
 import pytest
@@ -11,6 +11,28 @@ MULTI_AGENT = "A multi-agent ring"
 
 def run_recipe(heading):
     return run_blocks(python_blocks(RECIPES, heading)[:1])
+
+
+def test_packed_and_padded_tokens_are_the_same_and_give_the_same_loss():
+    names = run_recipe("Token sequences, packed or padded")
+    tokens, mask = names["tokens"], names["mask"]
+    assert (tokens.dtype, tokens.shape) == (np.int32, (16, names["lengths"].max()))
+    np.testing.assert_array_equal(mask, tokens > 0)
+    np.testing.assert_array_equal(names["packed"], tokens[mask])
+    np.testing.assert_array_equal(names["positions"], mask.nonzero()[1])
+    assert names["packed_loss"] == pytest.approx(names["padded_loss"])
+
+
+def test_a_robot_with_two_cameras():
+    names = run_recipe("A robot with two cameras and an instruction")
+    data, motions = names["data"], names["motions"]
+    assert data.keys() == motions.keys() == {"obs", "action"}
+    assert set(names["tasks"]) == {"fold the shirt", "open the drawer"}
+    assert names["front"].shape == (32, 128, 128, 3)
+    shades = 5 * data["obs"]["joints"][:, 0, None, None, None]
+    assert np.abs(names["front"] - shades).max() <= 1
+    assert np.abs(data["obs"]["cameras"]["wrist"] - (255 - shades)).max() <= 1
+    assert {name: each.shape for name, each in motions["obs"].items()} == {"joints": (32, 17, 7)}
 
 
 def test_a_deque_of_tuples():
@@ -61,6 +83,12 @@ def test_a_deque_with_add_get_last_and_size():
     assert names["size"] == 50
     assert names["newest"] == {"step": 79, "reward": 7.9}
     assert len(set(names["some"]["step"]) & set(range(30, 80))) == 20
+
+
+def test_a_deque_of_arbitrary_elements():
+    names = run_recipe("A deque of arbitrary elements")
+    assert sorted(names["drawn"], key=repr) == sorted(names["elements"][1:], key=repr)
+    assert names["newest"] == names["elements"][-1]
 
 
 def test_one_ring_for_horizons_and_episodes():
