@@ -19,9 +19,7 @@ _TRANSFER_TIMEOUT = 30  # seconds, as for any client: time for a shard to restar
 TableName = Annotated[str, typer.Argument(metavar="TABLE", help="The table's name.")]
 DatasetPath = Annotated[
     Path,
-    typer.Argument(
-        metavar="PATH", help="A Minari dataset's folder for episodes, or a .npz file for items."
-    ),
+    typer.Argument(metavar="PATH", help="A .npz file, or for episodes a Minari dataset's folder."),
 ]
 
 
@@ -84,7 +82,7 @@ def peek(
 
 @connects(_TRANSFER_TIMEOUT)
 def export(table: TableName, path: DatasetPath, **connection: Any) -> None:
-    """Copy a table to a new Minari dataset (episodes) or .npz file (plain items)."""
+    """Copy a table to a new .npz file, or its episodes to a new Minari dataset."""
     from replay_server.tools.datasets.exporting import export_table
     from replay_server.tools.datasets.progress import with_progress
 
@@ -102,7 +100,7 @@ def import_(
     ] = False,
     **connection: Any,
 ) -> None:
-    """Add a Minari dataset's episodes, or a .npz file's items, to a table."""
+    """Add what a .npz file or a Minari dataset holds to a table."""
     from replay_server.tools.datasets.importing import import_table
     from replay_server.tools.datasets.progress import with_progress
 

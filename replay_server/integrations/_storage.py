@@ -10,8 +10,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from replay_client import Actor, InvalidInputError, Learner, ReplayError
-from replay_client.reading import read_pages, table_spec
+from replay_client.reading import read_pages, table_schema, table_spec
 from replay_common.kinds import Traits
+from replay_common.schema import Schema
+from replay_common.settings import TableSpec
 from replay_server import Server, Table
 from replay_server.integrations._blocks import Block, blocks_of
 
@@ -35,6 +37,7 @@ class BufferStorage:
                 raise InvalidInputError(
                     f"table {table!r} is {spec.kind}, but a drop-in buffer needs a uniform one"
                 )
+            _refuse_varying_shapes(spec, table_schema(self.learner, table))
             resources = stack.pop_all()
         self.close = resources.close
         # Not at exit, where the clients and the server close themselves.
@@ -44,6 +47,16 @@ class BufferStorage:
         """All that a one-shard table holds, oldest first."""
         self.actor.flush()
         return blocks_of(read_pages(self.learner, self._table, shard=0))
+
+
+def _refuse_varying_shapes(spec: TableSpec, schema: Schema | None) -> None:
+    """JPEG pictures come back as arrays, so they will do."""
+    held = [str(f) for f in schema.fields if f.varies and not f.row_bytes] if schema else []
+    if varying := held or [f"ragged {path}" for path in spec.ragged]:
+        raise InvalidInputError(
+            f"table {spec.name!r} has {varying[0]}, but a drop-in buffer needs arrays of one "
+            f"shape: give it another table, or use Actor and Learner"
+        )
 
 
 def _close_dropped(resources: contextlib.ExitStack) -> None:

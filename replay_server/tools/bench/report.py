@@ -56,7 +56,12 @@ def _check_table(learner: Learner, table: str) -> None:
             f"there is no table {table!r}. The benchmark fills one with noise, so give it its "
             f"own: add `--table bench:prioritized:1000000` to the server's command"
         )
-    if table_spec(learner, table).samples_per_insert:
+    if (spec := table_spec(learner, table)).ragged or spec.jpeg:
+        raise InvalidInputError(
+            f"table {table!r} has ragged or jpeg fields, and the benchmark writes noise of one "
+            f"fixed size: give it a table without those settings"
+        )
+    if spec.samples_per_insert:
         raise InvalidInputError(
             f"table {table!r} has samples_per_insert, which would make the benchmark wait"
         )

@@ -21,6 +21,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Dataset:
+    episodic: bool
     steps: int
     pieces: Iterator[Piece]
     left_out: set[str]  # what a table has no place for, as far as `pieces` has been read

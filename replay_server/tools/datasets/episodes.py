@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from replay_common.arrays import Array
-from replay_server.tools.datasets.spool import FieldFile, Spool
+from replay_common.steps import TRUNCATED
+from replay_server.tools.datasets.spool import Spool, Stretch
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,14 @@ class Episode:
     def steps(self) -> int:
         return sum(self.lengths)
 
-    def read(self, column: FieldFile) -> Array:
-        return column.read(self.step_rows, self.lengths)
+    @property
+    def exported_ending(self) -> int:
+        return self.ending or TRUNCATED
 
-    def read_obs(self, column: FieldFile) -> Array:
-        """Each run ends with the observation that the next begins with."""
-        return column.read(self.obs_rows, [*self.lengths[:-1], self.lengths[-1] + 1])
+    def rows(self, of_obs: bool = False) -> list[Stretch]:
+        """In a column. Each run ends with the observation that the next begins with."""
+        lengths = [*self.lengths[:-1], self.lengths[-1] + of_obs]
+        return list(zip(self.obs_rows if of_obs else self.step_rows, lengths, strict=True))
 
 
 class SpooledEpisodes:

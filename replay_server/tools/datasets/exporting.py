@@ -35,14 +35,15 @@ def _export(client: Learner, info: TableInfo, path: Path, progress: Progress) ->
     schema, traits = table_schema(client, info.name), table_spec(client, info.name).traits
     if schema is None:
         raise _nothing_in(info.name, traits)
-    if schema.episodic == (path.suffix.lower() == ".npz"):
-        needs = "plain items, so the path must end in .npz"
-        if schema.episodic:
-            needs = "episodes, so the path must name a Minari dataset's folder, not a .npz file"
-        raise InvalidInputError(f"table {info.name!r} holds {needs}; got {path}")
-    if schema.episodic:
+    to_minari = path.suffix.lower() != ".npz"
+    if to_minari:
+        if not schema.episodic:
+            raise InvalidInputError(
+                f"table {info.name!r} holds plain items, so the path must end in .npz; got {path}"
+            )
         from replay_server.tools.datasets import minari_writer
 
+        minari_writer.check_fields(schema)
         name = minari_writer.dataset_id(path)
 
     with _draft_of(path) as draft:
@@ -54,10 +55,10 @@ def _export(client: Learner, info: TableInfo, path: Path, progress: Progress) ->
             raise _nothing_in(info.name, traits)
         progress.update(task, total=spool.steps)
         episodes = SpooledEpisodes(spool) if schema.episodic else None
-        if episodes is None:
-            npz.write(spool, draft, progress)
-        else:
+        if to_minari and episodes is not None:
             minari_writer.write(spool, episodes, draft, name, progress)
+        else:
+            npz.write(spool, episodes, draft, progress)
     return list(_report(info.name, traits, path, spool, episodes))
 
 

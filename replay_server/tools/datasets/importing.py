@@ -22,7 +22,7 @@ def import_table(
 ) -> list[str]:
     """Returns lines that say what was done. `evict` allows more steps than the table can hold."""
     before = actor.info(table)
-    job = _Import(actor, before, episodic=path.is_dir())
+    job = _Import(actor, before)
     try:
         with _open(actor, table, path, progress) as dataset:
             if dataset.steps > before.capacity and not evict:
@@ -64,25 +64,30 @@ def _open(actor: Actor, table: str, path: Path, progress: Progress) -> Iterator[
         raise InvalidInputError(
             "an import needs a .npz file, or a Minari dataset's folder: the one that holds data/"
         )
-    schema = table_schema(actor, table)
-    if path.is_dir():
-        if schema and not schema.episodic:
-            raise InvalidInputError("the table holds plain items, which come from a .npz file")
-        from replay_server.tools.datasets import minari_reader
+    schema, spec = table_schema(actor, table), table_spec(actor, table)
+    with contextlib.ExitStack() as stack:
+        if path.is_dir():
+            from replay_server.tools.datasets import minari_reader
 
-        yield minari_reader.read(path)
-    else:
-        if table_spec(actor, table).traits.whole_episodes or (schema and schema.episodic):
-            raise InvalidInputError("the table holds episodes, which come from a Minari dataset")
-        with npz.read(path, schema, progress) as dataset:
-            yield dataset
+            dataset = minari_reader.read(path)
+        else:
+            dataset = stack.enter_context(npz.read(path, schema, spec.field_types, progress))
+        if dataset.episodic and schema and not schema.episodic:
+            raise InvalidInputError(
+                "the table holds plain items, which come from a .npz file of items, not of episodes"
+            )
+        if not dataset.episodic and (spec.traits.whole_episodes or (schema and schema.episodic)):
+            raise InvalidInputError(
+                "the table holds episodes, which come from a Minari dataset or an export of them"
+            )
+        yield dataset
 
 
 class _Import:
     """Inserts a dataset, and counts what went in, so that an error can say how far it got."""
 
-    def __init__(self, actor: Actor, before: TableInfo, episodic: bool) -> None:
-        self._actor, self._table, self._episodic = actor, before.name, episodic
+    def __init__(self, actor: Actor, before: TableInfo) -> None:
+        self._actor, self._table, self._episodic = actor, before.name, False
         self._before = before
         self._steps = self._pieces = 0
         self._in_doubt = 0  # the steps of a call that did not return, and may have sent some
@@ -93,6 +98,7 @@ class _Import:
         return amount(self._steps + self._in_doubt, pieces if self._episodic else None)
 
     def send(self, dataset: Dataset, progress: Progress) -> None:
+        self._episodic = dataset.episodic
         insert = self._actor.insert_episode if self._episodic else self._actor.insert_batch
         task = progress.add_task("Importing", total=dataset.steps)
         for piece in dataset.pieces:

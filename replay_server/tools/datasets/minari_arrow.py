@@ -56,6 +56,6 @@ def _to_numpy(column: Any, space: Any) -> Array:
     if any(chunk.null_count for chunk in chunks):
         raise ValueError("some of its values are missing")
     values: Array = np.concatenate([chunk.to_numpy(zero_copy_only=False) for chunk in chunks])
-    if space is None:
+    if space is None or isinstance(space, spaces.Text):
         return values
     return values.reshape(len(column), *space.shape).astype(space.dtype, copy=False)

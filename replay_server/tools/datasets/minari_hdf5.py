@@ -30,4 +30,6 @@ def _arrays(group: Any, prefix: str) -> Iterator[tuple[str, Callable[[], Array]]
         if isinstance(child, h5py.Group):
             yield from _arrays(child, f"{prefix}{name}/")
         else:
-            yield prefix + name, functools.partial(child.__getitem__, ())
+            is_text = h5py.check_string_dtype(child.dtype)
+            values = child.asstr("utf-8") if is_text else child
+            yield prefix + name, functools.partial(values.__getitem__, ())

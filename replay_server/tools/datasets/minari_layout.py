@@ -1,6 +1,7 @@
 """Where each field of an episode goes in a Minari dataset, and in which form."""
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -50,7 +51,7 @@ def padded(place: str, array: Array) -> Array:
     """
     if not place.startswith("infos/"):
         return array
-    zeros = np.zeros_like(array[:1])
+    zeros = np.full_like(array[:1], "" if array.dtype == object else 0)
     return np.concatenate([zeros, array] if place.startswith(NESTED_REWARDS) else [array, zeros])
 
 
@@ -64,10 +65,10 @@ def to_box(field: Field, array: Array) -> Array:
     """A `Box` has no complex numbers, and Minari's JSON loses the axes after an empty one."""
     if field.dtype.startswith("complex"):
         array = array[..., np.newaxis].view(array.real.dtype)
-    return array if field.row_bytes else array.reshape(len(array), 0)
+    return array if field.row_bytes or field.varies else array.reshape(len(array), 0)
 
 
-def from_box(field: Field, array: Array) -> Array:
+def from_box(field: Field, array: Array) -> Any:
     if not field.row_bytes and not array.size:
         array = np.empty((len(array), *field.shape), layout.stored_dtype(field))
     elif field.dtype.startswith("complex") and array.shape[1:] == (*field.shape, 2):

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from replay_common import limits
-from replay_common.arrays import Array, as_array
+from replay_common.arrays import Array
 from replay_common.errors import InvalidInputError
 from replay_common.extras import needs_extra
 from replay_common.fields import Field
-from replay_common.nests import child_path, unflatten
+from replay_common.nests import unflatten
 from replay_common.schema import Schema
 from replay_server.tools.datasets import layout, minari_hdf5
 from replay_server.tools.datasets.dataset import Dataset, Piece, parsing
@@ -56,8 +56,6 @@ def read(path: Path) -> Dataset:
         storage = MinariStorage.read(folder)
         roots = {"observations": storage.observation_space, "actions": storage.action_space}
         stored = _episodes(folder, episodes, storage.FORMAT, roots)
-    _refuse_text(storage.observation_space, "observation_space")
-    _refuse_text(storage.action_space, "action_space")
     left_out: set[str] = set()
 
     def pieces() -> Iterator[Piece]:
@@ -75,7 +73,7 @@ def read(path: Path) -> Dataset:
                 f"but it holds {amount(found, episodes)}"
             )
 
-    return Dataset(steps, pieces(), left_out)
+    return Dataset(True, steps, pieces(), left_out)
 
 
 def _episodes(folder: Path, count: int, kind: str, roots: _Spaces) -> Iterator[Stored]:
@@ -84,17 +82,6 @@ def _episodes(folder: Path, count: int, kind: str, roots: _Spaces) -> Iterator[S
     from replay_server.tools.datasets import minari_arrow  # only these formats need pyarrow
 
     return minari_arrow.episodes(folder, count, kind, roots)
-
-
-def _refuse_text(space: spaces.Space[Any], path: str) -> None:
-    if isinstance(space, spaces.Text):
-        raise InvalidInputError(
-            f"{path} is a Text space, and a table holds only numbers and bools: save the dataset "
-            f"again without it, or with the text as numbers"
-        )
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, part in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            _refuse_text(part, child_path(path, key))
 
 
 def _fields(schema: Schema) -> dict[str, Field]:
@@ -121,7 +108,7 @@ def _piece(
         return Piece(name, steps, data, None)
 
     def exported(place: str) -> Array:
-        return unpadded(place, as_array(_take(stored, place), place), steps)
+        return unpadded(place, _take(stored, place), steps)
 
     values = (from_box(field, exported(place)) for place, field in fields.items())
     data.update({part: unflatten(nest, values) for part, nest in schema.parts.items()})

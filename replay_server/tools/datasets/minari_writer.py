@@ -17,7 +17,9 @@ from replay_common.extras import needs_extra
 from replay_common.fields import Field
 from replay_common.limits import MIB
 from replay_common.nests import Branch, Nest
+from replay_common.schema import Schema
 from replay_common.steps import TERMINATED, TRUNCATED
+from replay_common.variable_fields import TextField
 from replay_server.tools.datasets import layout
 from replay_server.tools.datasets.episodes import Episode, SpooledEpisodes
 from replay_server.tools.datasets.minari_layout import (
@@ -29,7 +31,7 @@ from replay_server.tools.datasets.minari_layout import (
     places,
     to_box,
 )
-from replay_server.tools.datasets.spool import Spool
+from replay_server.tools.datasets.spool import Column, Spool
 
 with needs_extra("minari"):
     import h5py
@@ -39,6 +41,17 @@ with needs_extra("minari"):
     from minari.dataset.minari_dataset import DATASET_ID_RE
     from minari.dataset.minari_storage import MinariStorage
     from minari.namespace import NAMESPACE_METADATA_FILENAME
+
+
+_USE_NPZ = "Export to a path that ends in .npz, which holds every field"
+
+
+def check_fields(schema: Schema) -> None:
+    for field in layout.stored_schema(schema).fields:
+        if field.varies and not isinstance(field, TextField):
+            raise InvalidInputError(
+                f"Minari has no form for {field}: only its text may vary in size. {_USE_NPZ}"
+            )
 
 
 def _root() -> Path:
@@ -62,9 +75,14 @@ def dataset_id(path: Path) -> str:
 def write(
     spool: Spool, episodes: SpooledEpisodes, path: Path, name: str, progress: Progress
 ) -> None:
+    texts = {
+        column.field: _text_space(column, episodes, number < spool.schema.obs_fields)
+        for number, column in enumerate(spool.columns)
+        if column.field.varies
+    }
     folder = path.absolute() / "data"  # Minari can't measure a folder by a relative path
     folder.mkdir(parents=True)
-    obs, action = (_space(spool.schema.parts[part]) for part in ("obs", "action"))
+    obs, action = (_space(spool.schema.parts[part], texts) for part in ("obs", "action"))
     storage = MinariStorage.new(folder, obs, action, jpeg_encoding=False)
     nests = dict(places(spool.schema))
     task = progress.add_task("Writing", total=spool.steps)
@@ -101,13 +119,30 @@ def _new_hdf5(path: Path) -> Iterator[Any]:
         raise OSError(str(error)) from None
 
 
-def _space(nest: Nest) -> spaces.Space[Any]:
+def _text_space(column: Column, episodes: SpooledEpisodes, of_obs: bool) -> spaces.Text:
+    """The smallest that holds all of the column."""
+    characters: set[str] = set()
+    longest = 0
+    for episode in episodes:
+        texts = set(column.read(episode.rows(of_obs)))
+        characters.update(*texts)
+        longest = max(longest, *map(len, texts))
+    if "\0" in characters:
+        raise InvalidInputError(
+            f"{column.field.path} has a NUL character, which Minari's text can't hold. {_USE_NPZ}"
+        )
+    return spaces.Text(longest, min_length=0, charset="".join(sorted(characters)))
+
+
+def _space(nest: Nest, texts: dict[Field, spaces.Text]) -> spaces.Space[Any]:
     """A table knows no bounds, so these are the dtypes' own."""
     if isinstance(nest, Branch):
-        children = [_space(child) for child in nest.children]
+        children = [_space(child, texts) for child in nest.children]
         if layout.is_keyed(nest):
             return spaces.Dict(dict(zip(child_names(nest), children, strict=True)))
         return spaces.Tuple(children)
+    if nest in texts:
+        return texts[nest]
     empty = to_box(nest, np.empty((0, *nest.shape), layout.stored_dtype(nest)))
     low, high = (0, 1) if empty.dtype == bool else (-np.inf, np.inf)
     if empty.dtype.kind in "iu":
@@ -123,8 +158,8 @@ def _write_episode(group: Any, nests: dict[str, Nest], spool: Spool, episode: Ep
         if not isinstance(nest, Field):
             group.create_group(name)
             continue
-        read = episode.read_obs if name.startswith("observations") else episode.read
-        array = to_box(nest, read(next(columns)))
+        rows = episode.rows(of_obs=name.startswith("observations"))
+        array = to_box(nest, next(columns).read(rows))
         _write_array(group, name, array)
         if name.startswith(NESTED_REWARDS):
             with np.errstate(all="ignore"):
@@ -132,9 +167,9 @@ def _write_episode(group: Any, nests: dict[str, Nest], spool: Spool, episode: Ep
     if "rewards" not in nests:  # Minari's are one array
         _write_array(group, "rewards", total_reward)
     if spool.priorities:
-        _write_array(group, PRIORITIES, episode.read(spool.priorities))
+        _write_array(group, PRIORITIES, spool.priorities.read(episode.rows()))
     endings = np.zeros(length, np.uint8)
-    endings[-1] = episode.ending or TRUNCATED
+    endings[-1] = episode.exported_ending
     _write_array(group, "terminations", endings & TERMINATED != 0)
     _write_array(group, "truncations", endings & TRUNCATED != 0)
     if episode.first_step:
@@ -147,6 +182,9 @@ def _write_array(group: Any, name: str, array: Array) -> None:
     array = padded(name, array)
     if not array.size:
         group[name] = array
+        return
+    if array.dtype == object:  # HDF5 has no checksums for strings
+        group.create_dataset(name, data=array, dtype=h5py.string_dtype())
         return
     row_bytes = array[:1].nbytes
     group.create_dataset(

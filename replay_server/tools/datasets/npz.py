@@ -1,8 +1,8 @@
-"""Plain items as a .npz file, written and read a block at a time."""
+"""Plain items or episodes as a .npz file."""
 
 import collections
 import contextlib
-import math
+import functools
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,19 +12,29 @@ from numpy.lib import format as npy
 from rich.progress import Progress
 
 from replay_common import limits
-from replay_common.arrays import ITEM_SIZES, Array
+from replay_common.arrays import Array
 from replay_common.errors import InvalidInputError
+from replay_common.field_types import FieldTypes
 from replay_common.fields import Field
-from replay_common.nests import Nest, fields_of, infer, unflatten
+from replay_common.nests import Nest, child_path, unflatten
+from replay_common.ragged import Ragged
 from replay_common.schema import Schema
-from replay_server.tools.datasets import layout
+from replay_common.steps import TERMINATED, TRUNCATED
+from replay_common.variable_fields import VariableField
+from replay_server.tools.datasets import layout, npz_arrays
 from replay_server.tools.datasets.dataset import Dataset, Piece, parsing
-from replay_server.tools.datasets.spool import Spool
+from replay_server.tools.datasets.episodes import SpooledEpisodes
+from replay_server.tools.datasets.npz_arrays import ArrayReader, Member, PairReader, pair_of
+from replay_server.tools.datasets.spool import Column, Spool, Stretch
 
 _RESERVED = _MANIFEST, _PRIORITIES = "__replay_server__", "__priorities__"
-_BLOCK_BYTES = 8 * limits.MIB
-_PRIORITY_BYTES = 8  # so even an item of no bytes takes room
+_EPISODES = (  # each has a row for each episode
+    Field("episodes/length", "int64", ()),
+    Field("episodes/terminated", "bool", ()),
+    Field("episodes/truncated", "bool", ()),
+)
 _MAX_MANIFEST_BYTES = 64 * limits.MIB
+_NO_TYPES = FieldTypes((), (), 0)
 
 
 def _names(nest: Nest, prefix: str = "") -> Iterator[str]:
@@ -39,92 +49,122 @@ def _names(nest: Nest, prefix: str = "") -> Iterator[str]:
         yield from _names(child, f"{prefix}{name}/")
 
 
-def _blocks(count: int, row_bytes: int) -> Iterator[tuple[int, int]]:
-    """The first row and the length of each."""
-    most = max(_BLOCK_BYTES // max(row_bytes, _PRIORITY_BYTES), 1)
-    return ((start, min(most, count - start)) for start in range(0, count, most))
+def _all_names(schema: Schema) -> list[str]:
+    return [
+        name
+        for part, nest in schema.parts.items()
+        for name in _names(nest, f"{part}/" if schema.episodic else "")
+    ]
 
 
-def write(spool: Spool, path: Path, progress: Progress) -> None:
-    columns = {_PRIORITIES: spool.priorities} if spool.priorities else {}
-    columns.update(zip(_names(spool.schema.parts["item"]), spool.columns, strict=True))
-    size = sum(column.field.row_bytes for column in columns.values()) * spool.steps
-    task = progress.add_task("Writing", total=size)
+def write(spool: Spool, episodes: SpooledEpisodes | None, path: Path, progress: Progress) -> None:
+    def rows(of_obs: bool) -> Iterator[Stretch]:
+        if episodes is None:
+            yield 0, spool.steps
+        for episode in episodes or ():
+            yield from episode.rows(of_obs)
+
+    columns: dict[str, Column] = {_PRIORITIES: spool.priorities} if spool.priorities else {}
+    columns.update(zip(_all_names(spool.schema), spool.columns, strict=True))
+    task = progress.add_task("Writing", total=sum(each.nbytes for each in columns.values()))
+    advance = functools.partial(progress.advance, task)
+    obs_columns = spool.columns[: spool.schema.obs_fields]
     with zipfile.ZipFile(path, "w") as archive:
         with archive.open(f"{_MANIFEST}.npy", "w") as file:
-            np.save(file, layout.write_manifest(spool.schema))
+            np.save(file, layout.write_manifest(spool.schema, is_new=episodes is not None))
+        if episodes is not None:
+            _write_episodes(archive, episodes)
         for name, column in columns.items():
-            field = column.field
-            header = {
-                "descr": layout.stored_dtype(field).str,
-                "fortran_order": False,
-                "shape": (spool.steps, *field.shape),
-            }
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                npy.write_array_header_1_0(file, header)
-                for start, length in _blocks(spool.steps, field.row_bytes):
-                    file.write(column.read([start], [length]).tobytes())
-                    progress.advance(task, length * field.row_bytes)
-            column.path.unlink()  # so the disk never holds everything twice
+            its_rows = functools.partial(rows, column in obs_columns)
+            npz_arrays.write_column(archive, name, column, its_rows, advance)
+            column.delete()  # so the disk never holds everything twice
 
 
-class _Member:
-    """An array in an archive, to be read from its first row to its last."""
-
-    def __init__(self, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> None:
-        self._file = archive.open(entry)
-        first_version = npy.read_magic(self._file) == (1, 0)
-        read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
-        self.shape, self._by_columns, self.dtype = read_header(self._file)
-        if self.dtype.name not in ITEM_SIZES:
-            raise InvalidInputError(f"expected numbers or bools, got dtype {self.dtype}")
-        if not self.shape:
-            raise InvalidInputError("expected a row for each item, got a scalar")
-        self.row_bytes = self.dtype.itemsize * math.prod(self.shape[1:])
-        size = entry.file_size - self._file.tell()
-        if min(self.shape) < 0 or size != self.shape[0] * self.row_bytes:
-            raise ValueError(f"{size:,} bytes are no {self.dtype} array of shape {self.shape}")
-        self._whole: Array | None = None
-
-    def read(self, start: int, length: int) -> Array:
-        if not self._by_columns:
-            data = self._file.read(length * self.row_bytes)
-            return np.ndarray((length, *self.shape[1:]), self.dtype, data)
-        if self._whole is None:  # in Fortran order, each row is spread over all of it
-            self._whole = np.ndarray(self.shape, self.dtype, self._file.read(), order="F")
-        return self._whole[start : start + length]
+def _write_episodes(archive: zipfile.ZipFile, episodes: SpooledEpisodes) -> None:
+    facts = ((each.steps, each.exported_ending) for each in episodes)
+    lengths, endings = np.fromiter(facts, np.dtype((np.int64, 2))).T
+    arrays = lengths, endings & TERMINATED != 0, endings & TRUNCATED != 0
+    for field, array in zip(_EPISODES, arrays, strict=True):
+        with archive.open(f"{field.path}.npy", "w", force_zip64=True) as file:
+            np.save(file, array)
 
 
 @contextlib.contextmanager
-def read(path: Path, table_schema: Schema | None, progress: Progress) -> Iterator[Dataset]:
+def read(
+    path: Path, table_schema: Schema | None, types: FieldTypes, progress: Progress
+) -> Iterator[Dataset]:
+    """The table's schema or types say what a file without a manifest holds."""
     with parsing("the .npz file"):
         archive = zipfile.ZipFile(path)
     with archive:
         entries = _entries(archive)
-        schema = _read_manifest(archive, entries.pop(_MANIFEST)) if _MANIFEST in entries else None
+        manifest = _read_manifest(archive, entries.pop(_MANIFEST)) if _MANIFEST in entries else None
         members = {}
         for name, entry in entries.items():
             with parsing(f"array {name!r}"):
-                members[name] = _Member(archive, entry)
-        count = _count(members)
+                members[name] = Member(archive, entry)
+        if not members.keys() - {_PRIORITIES}:
+            raise InvalidInputError("it has no arrays")
         priorities = members.pop(_PRIORITIES, None)
-        nest, names = _match(members, schema, table_schema)
+        index = _take_index(members) if manifest and manifest.episodic else None
+        schema, readers = _match(members, manifest, table_schema, types)
+        counts = {reader.name: reader.count for reader in readers}
+        counts |= {_PRIORITIES: priorities.count} if priorities else {}
+        if index is None:
+            steps, pieces = _count_items(counts), _items(schema, readers, priorities)
+        else:
+            steps = _count_steps(counts, schema.obs_fields, index[0])
+            pieces = _episodes(schema, readers, priorities, index)
 
-        def pieces() -> Iterator[Piece]:
+        def checked() -> Iterator[Piece]:
+            for reader in readers:
+                if reader.field.varies:
+                    npz_arrays.rehearse(reader)
             _verify(archive, progress)
-            for start, length in _blocks(count, sum(each.row_bytes for each in members.values())):
-                name = f"items {start:,} to {start + length - 1:,}"
-                with parsing(name):
-                    arrays = [members[each].read(start, length) for each in names]
-                    data = unflatten(nest, map(layout.from_stored, fields_of(nest), arrays))
-                    given = priorities.read(start, length) if priorities else None
-                yield Piece(name, length, data, given)
+            yield from pieces
 
-        yield Dataset(count, pieces(), set())
+        yield Dataset(schema.episodic, steps, checked(), set())
+
+
+def _items(
+    schema: Schema, readers: list[ArrayReader], priorities: Member | None
+) -> Iterator[Piece]:
+    start = 0
+    for length in npz_arrays.block_lengths(readers):
+        with parsing(name := f"items {start:,} to {start + length - 1:,}"):
+            data = unflatten(schema.parts["item"], (reader.read(length) for reader in readers))
+            given = priorities.read(length) if priorities else None
+        yield Piece(name, length, data, given)
+        start += length
+
+
+def _episodes(
+    schema: Schema, readers: list[ArrayReader], priorities: Member | None, index: list[Array]
+) -> Iterator[Piece]:
+    for number, (length, terminated, truncated) in enumerate(zip(*index, strict=True)):
+        with parsing(name := f"episode {number}"):
+            steps, last = int(length), np.arange(length) == length - 1
+            values = iter([r.read(steps + (n < schema.obs_fields)) for n, r in enumerate(readers)])
+            data = {part: unflatten(nest, values) for part, nest in schema.parts.items()}
+            data.update(terminated=last & terminated, truncated=last & truncated)
+            given = priorities.read(steps) if priorities else None
+        yield Piece(name, steps, data, given)
+
+
+def _take_index(members: dict[str, Member]) -> list[Array]:
+    """The arrays of `_EPISODES`."""
+    index: list[Array] = []
+    for field in _EPISODES:
+        if (member := members.pop(field.path, None)) is None:
+            raise InvalidInputError(f"it describes episodes, but lacks the array {field.path!r}")
+        with parsing(f"array {field.path!r}"):
+            count = len(index[0]) if index else member.count
+            index.append(field.conform(member.read(member.count), (count,)))
+    return index
 
 
 def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
-    most = limits.MAX_FIELDS + len(_RESERVED)
+    most = 2 * limits.MAX_FIELDS + len(_RESERVED) + len(_EPISODES)
     limits.within("arrays in one file", len(archive.infolist()), most)
     names = [name.removesuffix(".npy") for name in archive.namelist()]
     for name, times in collections.Counter(names).items():
@@ -136,16 +176,24 @@ def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
 def _read_manifest(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Schema:
     with parsing(f"array {_MANIFEST!r}"), archive.open(entry) as file:
         limits.within("bytes", entry.file_size, _MAX_MANIFEST_BYTES)
-        schema = layout.read_manifest(npy.read_array(file).item())
-        if schema.episodic:
-            raise InvalidInputError("it describes episodes, not plain items")
-        return schema
+        return layout.stored_schema(layout.read_manifest(npy.read_array(file).item()))
 
 
-def _count(members: dict[str, _Member]) -> int:
-    if not members.keys() - {_PRIORITIES}:
-        raise InvalidInputError("it has no arrays")
-    names = {member.shape[0]: name for name, member in members.items()}
+def _count_steps(counts: dict[str, int], obs_fields: int, lengths: Array) -> int:
+    if lengths.min(initial=1) < 1:
+        raise InvalidInputError(f"array {_EPISODES[0].path!r}: an episode needs at least one step")
+    steps = sum(lengths.tolist())
+    for number, (name, count) in enumerate(counts.items()):
+        if count != (needed := steps + len(lengths) * (number < obs_fields)):
+            raise InvalidInputError(
+                f"the lengths don't add up: {_EPISODES[0].path!r} calls for {needed:,} rows of "
+                f"{name!r}, which has {count:,}"
+            )
+    return int(steps)
+
+
+def _count_items(counts: dict[str, int]) -> int:
+    names = {count: name for name, count in counts.items()}
     if len(names) > 1:
         rows = ", ".join(f"{name!r} has {count:,}" for count, name in names.items())
         raise InvalidInputError(f"every array needs a row for each item, but {rows}")
@@ -153,22 +201,50 @@ def _count(members: dict[str, _Member]) -> int:
 
 
 def _match(
-    members: dict[str, _Member], manifest: Schema | None, table_schema: Schema | None
-) -> tuple[Nest, list[str]]:
-    """How the items are nested, and each field's array."""
-    if known := manifest or table_schema:
-        nest = known.parts["item"]
-        names = list(_names(nest))
-        if members.keys() == set(names):
-            return nest, names
-        if manifest or members.keys() != set(getattr(nest, "keys", ())):
+    members: dict[str, Member], manifest: Schema | None, table: Schema | None, types: FieldTypes
+) -> tuple[Schema, list[ArrayReader]]:
+    """How the values are nested, and a reader for each field."""
+    known = manifest or (layout.stored_schema(table) if table and not table.episodic else None)
+    if known:
+        names = _all_names(known)
+        arrays = [
+            array
+            for name, field in zip(names, known.fields, strict=True)
+            for array in (pair_of(name) if field.varies and name not in members else [name])
+        ]
+        if members.keys() == set(arrays):
+            return known, _readers(known, names, members)
+        if manifest or members.keys() != set(getattr(known.parts["item"], "keys", ())):
             whose = f"its {_MANIFEST!r}" if manifest else "the table"
-            raise InvalidInputError(f"{whose} calls for the arrays {names}; got {list(members)}")
-    empty = {name: np.empty((0, *each.shape[1:]), each.dtype) for name, each in members.items()}
-    item: object = empty
-    if list(empty) == [f"arr_{number}" for number in range(len(empty))]:
-        item = tuple(empty.values()) if len(empty) > 1 else empty["arr_0"]
-    return Schema({"item": infer(item, "item", batched=True)}).parts["item"], list(members)
+            raise InvalidInputError(f"{whose} calls for the arrays {arrays}; got {list(members)}")
+    examples = dict(_examples(members, types))
+    item: object = examples
+    if list(examples) == [f"arr_{number}" for number in range(len(examples))]:
+        item = tuple(examples.values()) if len(examples) > 1 else examples["arr_0"]
+    schema = Schema({"item": _NO_TYPES.infer(item, "item", batched=True)})
+    return schema, _readers(schema, list(examples), members)
+
+
+def _examples(members: dict[str, Member], types: FieldTypes) -> Iterator[tuple[str, object]]:
+    """A batch like each field's. Two arrays are one field only if the table calls that ragged."""
+    for name, member in members.items():
+        empty, stem = np.empty((0, *member.shape[1:]), member.dtype), name.rpartition("/")[0]
+        pair = pair_of(stem)
+        is_pair = name in pair and members.keys() >= set(pair) and stem not in members
+        if not is_pair or not types.is_ragged(child_path("item", stem)):
+            yield name, np.zeros(1, member.dtype.kind) if member.has_strings else empty
+        elif name == pair[0]:
+            yield stem, Ragged([empty])
+
+
+def _readers(schema: Schema, names: list[str], members: dict[str, Member]) -> list[ArrayReader]:
+    def reader(field: Field, name: str) -> ArrayReader:
+        if name in members:
+            return ArrayReader(field, name, members[name])
+        assert isinstance(field, VariableField)
+        return PairReader(field, name, *map(members.__getitem__, pair_of(name)))
+
+    return list(map(reader, schema.fields, names))
 
 
 def _verify(archive: zipfile.ZipFile, progress: Progress) -> None:
@@ -176,6 +252,6 @@ def _verify(archive: zipfile.ZipFile, progress: Progress) -> None:
     task = progress.add_task("Checking", total=sum(each.file_size for each in archive.infolist()))
     for entry in archive.infolist():
         with parsing(f"array {entry.filename.removesuffix('.npy')!r}"), archive.open(entry) as file:
-            while data := file.read(_BLOCK_BYTES):
+            while data := file.read(npz_arrays.BLOCK_BYTES):
                 progress.advance(task, len(data))
     progress.remove_task(task)

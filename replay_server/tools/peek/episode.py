@@ -36,7 +36,7 @@ def recent_clip(client: Learner, table: str, shard: ShardInfo, field: int) -> Cl
     start = end = int(last["start"] + last["length"]) + 1
     pieces: list[Array] = []
     for page in _within(pages_backwards(client, table, shard, stop), _COLLECT_BYTES):
-        runs, column = page.steps.runs, page.columns()[field]
+        runs, column = page.steps.runs, page.steps.columns[field]
         assert runs is not None
         first_rows = page.steps.first_rows(field)
         same = (runs["sender"] == last["sender"]) & (runs["episode"] == last["episode"])
@@ -44,12 +44,14 @@ def recent_clip(client: Learner, table: str, shard: ShardInfo, field: int) -> Cl
             if run["start"] < start <= run["start"] + run["length"] + 1:
                 pieces.append(column[row : row + start - run["start"]].copy())
                 start = int(run["start"])
-        most = min(max(_MAX_FRAME_BYTES // column[0].nbytes, 1), MAX_FRAMES)
+        picture = page.schema.fields[field]
+        most = min(max(_MAX_FRAME_BYTES // picture.row_bytes, 1), MAX_FRAMES)
         if start == 0 or end - start >= most:
             break
     if not pieces:
         raise _gone(table)
-    observations = np.concatenate(pieces[::-1])[-most:]
+    rows = np.concatenate(pieces[::-1])[-most:]
+    observations = picture.decode(rows, (len(rows),))
     return Clip(observations, end - len(observations), finished=bool(last["ending"]))
 
 

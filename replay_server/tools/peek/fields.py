@@ -53,9 +53,9 @@ class Summary:
         self.count += len(values)
 
 
-def values_of(page: Page) -> list[Array]:
-    """Each field's values, less those observations that the next run brings again."""
-    columns, runs = page.columns(), page.steps.runs
+def rows_of(page: Page) -> list[Array]:
+    """Each field's rows, less those observations that the next run brings again."""
+    columns, runs = page.steps.columns, page.steps.runs
     if runs is not None:
         for number in range(page.schema.obs_fields):
             repeated = (page.steps.first_rows(number) + runs["length"])[runs["ending"] == 0]

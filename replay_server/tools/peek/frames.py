@@ -4,6 +4,7 @@ import numpy as np
 
 from replay_client import InvalidInputError
 from replay_common.arrays import Array
+from replay_common.paths import dotted
 from replay_common.schema import Schema
 
 _LONGEST_SIDE = 65_535  # of a GIF
@@ -12,11 +13,12 @@ _LONGEST_SIDE = 65_535  # of a GIF
 def image_field(schema: Schema, path: str | None) -> int:
     """The number of the observation's field at `path`, or else of its largest picture."""
     fields = schema.fields[: schema.obs_fields]
-    areas = {number: _area(field.shape) for number, field in enumerate(fields)}
-    fitting = [n for n, area in areas.items() if area and path in (None, fields[n].path)]
+    areas = {n: _area(field.shape) for n, field in enumerate(fields) if field.row_bytes}
+    names = [(None, field.path, dotted(field.path)) for field in fields]
+    fitting = [n for n, area in areas.items() if area and path in names[n]]
     if not fitting:
         wanted = "no observation is" if path is None else f"{path!r} is not an observation that is"
-        there = ", ".join(f"{field.path} {field.shape}" for field in fields)
+        there = ", ".join(f"{f.path} {f.shape}" if f.row_bytes else str(f) for f in fields)
         raise InvalidInputError(
             f"{wanted} a picture, with a height, a width and perhaps channels and a stack: "
             f"the table has {there}"

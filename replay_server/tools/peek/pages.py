@@ -24,11 +24,11 @@ def every_page(client: Learner, table: TableInfo) -> Iterator[Page]:
 
 def spread_pages(client: Learner, table: TableInfo) -> Iterator[Page]:
     """Evenly spaced from each shard's oldest steps to its newest. A small table is read whole."""
-    pages = _spread(client, table)
-    if first := next(pages, None):
-        yield first
-        most = min(_SPREAD_BYTES // max(first.schema.row_bytes, 1), _SPREAD_PAGES)
-        yield from itertools.islice(pages, max(most - 1, 0))
+    left = _SPREAD_BYTES
+    for page in itertools.islice(_spread(client, table), _SPREAD_PAGES):
+        yield page
+        if (left := left - page.nbytes) <= 0:
+            return
 
 
 def _spread(client: Learner, table: TableInfo) -> Iterator[Page]:
@@ -46,13 +46,18 @@ def _spread(client: Learner, table: TableInfo) -> Iterator[Page]:
 
 
 def pages_backwards(client: Learner, table: str, shard: ShardInfo, stop: int) -> Iterator[Page]:
-    """From the page that ends at step `stop` to the oldest, which may overlap the next."""
+    """From a page that reaches step `stop` to the oldest. They may overlap, but leave no gap."""
     if (oldest := _page_at(client, table, shard, shard.evicted)) is None:
         return
-    for start in range(stop - oldest.steps.count, oldest.start, -oldest.steps.count):
+    count = oldest.steps.count  # a guess at the next page's, since steps may vary in size
+    while stop > oldest.start + oldest.steps.count:
+        start = max(stop - count, oldest.start + 1)
         if (page := _page_at(client, table, shard, start)) is None:
             return
-        yield page
+        count = page.steps.count
+        if page.start + count >= stop:
+            yield page
+            stop = start
         if page.start > start:  # the rest was evicted meanwhile
             break
     yield oldest

@@ -7,12 +7,12 @@ from rich.filesize import decimal
 
 from replay_client import InvalidInputError, Learner, ReplayError, TableInfo
 from replay_client.reading import Page
-from replay_common.fields import Field
 from replay_common.schema import Schema
 from replay_server.tools.peek.episode import recent_clip
-from replay_server.tools.peek.fields import Summary, values_of
+from replay_server.tools.peek.fields import rows_of
 from replay_server.tools.peek.frames import as_frames, image_field
 from replay_server.tools.peek.pages import every_page, holders, spread_pages
+from replay_server.tools.peek.surveys import survey_of
 from replay_server.tools.terminal import print_grid, say
 from replay_server.tools.wording import counted
 
@@ -31,28 +31,22 @@ def describe(client: Learner, table: str, whole: bool, gif: Path | None, field: 
 
 
 def _print_fields(pages: Iterable[Page], info: TableInfo) -> Schema | None:
-    schema, summaries, steps = None, [], 0
+    schema, surveys, steps = None, [], 0
     for page in pages:
         if schema is None:
-            schema, summaries = page.schema, [Summary() for _ in page.schema.fields]
-        for summary, values in zip(summaries, values_of(page), strict=True):
-            summary.add(values)
+            schema, surveys = page.schema, list(map(survey_of, page.schema.fields))
+        for survey, rows in zip(surveys, rows_of(page), strict=True):
+            survey.add(rows)
         steps += page.steps.count
     if schema is not None:
         figures = ("min", "max", "mean", "std", "NaN", "inf")
-        print_grid(("field", "dtype", "shape"), figures, map(_row, schema.fields, summaries))
+        print_grid(("field", "dtype", "shape"), figures, (survey.cells() for survey in surveys))
+        for survey in surveys:
+            if remark := survey.remark():
+                say(f"{survey.field.path}: {remark}")
         if steps < info.size:
             say(f"From {steps:,} steps spread over the table; --all reads every one.")
     return schema
-
-
-def _row(field: Field, summary: Summary) -> list[str]:
-    figures = ["-"] * 4
-    if summary.count:
-        values = (summary.least, summary.most, summary.mean, summary.std)
-        figures = [f"{each:d}" if isinstance(each, int) else f"{each:.5g}" for each in values]
-    counts = [f"{summary.nans:,}", f"{summary.infinities:,}"]
-    return [field.path, field.dtype, str(field.shape), *figures, *counts]
 
 
 def _save_episode(

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def server():
     tables = [Table("bench", "prioritized"), Table("mine"), Table("paced", samples_per_insert=4)]
+    tables += [Table("rows", ragged=["obs"]), Table("camera", jpeg=["obs"])]
     with Server(tables, shards=2) as server:
         yield server
 
@@ -46,6 +47,9 @@ def test_it_leaves_other_data_alone(server):
         assert actor.info("mine").inserted == 3
 
 
-@pytest.mark.parametrize(("table", "cause"), [("none", "--table"), ("paced", "samples_per_insert")])
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [("none", "--table"), ("paced", "samples_per_insert"), ("rows", "ragged"), ("camera", "jpeg")],
+)
 def test_a_table_that_cannot_be_measured_is_refused(server, table, cause):
     assert cause in refusal("bench", "--address", server.address, "--table", table)

@@ -67,6 +67,19 @@ def test_a_table_flag_changes_only_the_kind_and_capacity_of_its_namesake(load):
     ]
 
 
+def test_ragged_and_jpeg_fields_are_named_in_the_file(load):
+    text = '[tables.a]\nragged = ["tokens"]\njpeg = ["obs.front", "obs.wrist"]\njpeg_quality = 75'
+    [table] = load(text, tables=parse_tables(["a:uniform:9"]))["tables"]
+    assert (table.ragged, table.jpeg) == (("tokens",), ("obs.front", "obs.wrist"))
+    assert table.jpeg_quality == 75
+
+
+@pytest.mark.parametrize("line", ['ragged = "tokens"', "jpeg = [1]", "jpeg_quality = 101"])
+def test_a_bad_setting_of_fields_is_refused_by_name(load, line):
+    with pytest.raises(InvalidInputError, match=f"table 'a': {line.split()[0]}"):
+        load(f"[tables.a]\n{line}")
+
+
 def test_false_and_zero_beat_the_file(load):
     arguments = load("insecure = true\nport = 9000\nseed = 5", insecure=False, port=0, seed=0)
     assert (arguments["insecure"], arguments["port"], arguments["seed"]) == (False, 0, 0)

@@ -17,7 +17,7 @@ from gymnasium.vector import AutoresetMode
 from replay_client import InvalidInputError, ReplayError
 from replay_client.reading import read_pages
 from replay_server.integrations.buffer import ReplayBuffer
-from tests.support import assert_identical, eventually, raises_naming, run_python
+from tests.support import assert_identical, episode, eventually, raises_naming, run_python
 
 pytestmark = pytest.mark.layouts(2)
 
@@ -469,3 +469,25 @@ def test_missing_libraries_name_their_extras():
     """)
     assert "replay-server[torch]" in printed
     assert "replay-server[sb3]" in printed
+
+
+def test_a_table_that_holds_text_is_refused(make, actor, table):
+    actor.insert_episode(table, episode(0, 1) | {"obs": ["go", "stop"]})
+    with raises_naming(InvalidInputError, table, "obs text", "one shape"):
+        make().sample(1)
+
+
+@pytest.mark.table(ragged=["obs"])
+def test_a_ragged_table_is_refused_before_anything_is_added(make, actor, table):
+    with raises_naming(InvalidInputError, table, "ragged obs", "one shape"):
+        make().add([0], [1], 0, 0, False)
+    assert actor.info(table).inserted == 0
+
+
+@pytest.mark.table(jpeg=["obs"])
+def test_a_table_may_keep_the_pictures_as_jpeg(make):
+    buffer = make(spaces.Box(0, 255, (3, 16, 16), np.uint8))
+    dark, light = (np.full((1, 3, 16, 16), shade, np.uint8) for shade in (8, 200))
+    buffer.add(dark, light, 0, 0, False)
+    samples = buffer.sample(1)
+    assert_identical([samples.observations, samples.next_observations], [dark, light])

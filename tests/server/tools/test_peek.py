@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageSequence
 from typer.testing import CliRunner
 
-from replay_client import Actor, InvalidInputError, ReplayError
+from replay_client import Actor, InvalidInputError, Ragged, ReplayError
 from replay_server import Server, Table
 from replay_server.cli import make_app
 from replay_server.tools.peek import episode, pages
@@ -219,3 +219,46 @@ def test_names_stay_text_and_choose_no_path(tmp_path):
     assert (len(text.splitlines()), "\x1b" in text) == (6, False)
     assert list(tmp_path.iterdir()) == [file]
     assert file.read_bytes().startswith(b"GIF")
+
+
+def test_fields_that_vary_show_their_lengths_and_text_stays_text(peek, table, actor):
+    text = "[red]\x1b[2J\x9b\u202e\n" + "x" * 100
+    tokens = Ragged([np.float32([[1, 2], [3, np.nan]]), np.zeros((0, 2), np.float32)])
+    actor.insert_batch(table, {"say": [text, ""], "blob": [b"\x1b\xff", b""], "tokens": tokens})
+    shown = peek()
+    assert all(line.isprintable() for line in shown.split("\n"))
+    sample = r"'[red]\x1b[2J\x9b\u202e\n" + "x" * 48 + "'..."
+    assert shown.splitlines()[-3:] == [
+        f"item['say']: 0 to 112 characters, 56.0 on average, such as {sample}",
+        r"item['blob']: 0 to 2 bytes, 1.0 on average, such as b'\x1b\xff'",
+        "item['tokens']: 0 to 2 entries, 1.0 on average",
+    ]
+    cells = fields(shown)["item['tokens']"]
+    assert [cells[name] for name in ("shape", "max", "mean", "NaN")] == ["(any, 2)", "3", "2", "1"]
+
+
+@pytest.mark.table(jpeg=["obs.front"], ragged=["obs.cloud"])
+def test_a_jpeg_camera_needs_simplejpeg_only_to_be_decoded(
+    peek, server, table, actor, tmp_path, monkeypatch
+):
+    cloud = np.zeros((1, 200, 200), np.uint8)
+    play(actor.writer(table), [{"front": grey(n), "cloud": cloud, "task": "go"} for n in (8, 80)])
+    for options in [], ["--field", "obs.front"]:
+        assert fields(peek("--gif", tmp_path / "a.gif", *options))["obs['front']"]["max"] == "80"
+        assert shades(tmp_path / "a.gif") == [8, 80]
+
+    monkeypatch.setitem(sys.modules, "simplejpeg", None)
+    assert re.search(r"JPEGs of \d+ to \d+ bytes.*replay-server\[jpeg\]", peek())
+    with pytest.raises(InvalidInputError, match=r"replay-server\[jpeg\]"):
+        peek("--gif", tmp_path / "b.gif")
+    for command in ["info"], ["top", "--once", "--interval", "0.05"]:
+        assert table in output(*command, "--address", server.address)
+
+
+def test_a_gif_skips_no_step_when_pages_differ_in_length(peek, table, actor, tmp_path):
+    rng = np.random.default_rng(0)
+    sizes = [0] * 20 + [700_000] * 10 + [0] * 10 + [700_000] * 5
+    seen = [{"camera": grey(n, 8), "log": rng.bytes(size)} for n, size in enumerate(sizes)]
+    play(actor.writer(table), seen)
+    peek("--gif", tmp_path / "a.gif")
+    assert shades(tmp_path / "a.gif") == list(range(len(sizes)))

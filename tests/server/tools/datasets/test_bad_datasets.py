@@ -18,13 +18,6 @@ def path(minari_root):
     return minari_root / "tests" / "replay-v0"
 
 
-def test_text_is_refused_by_name(target, path):
-    space = gym.spaces.Dict(mission=gym.spaces.Text(5))
-    make_dataset([episode(0, 1) | {"obs": {"mission": ["go", "stop"]}}], space)
-    with raises_naming(InvalidInputError, "observation_space['mission'] is a Text space", NOTHING):
-        target.take(path)
-
-
 @pytest.mark.parametrize(
     ("key", "name"), [("terminated", "terminations"), ("truncated", "truncations")]
 )
@@ -104,7 +97,7 @@ DAMAGE = [
     (edit_metadata(total_episodes=1), ["counts 5 steps", "The first episode"]),
     (edit_metadata(total_episodes=10**12), ["episode 2", "The first 2 episodes"]),
     (edit_metadata(data_format="csv"), ["csv", NOTHING]),
-    (edit_metadata(replay_server='{"format": 2}'), ["format 2", NOTHING]),
+    (edit_metadata(replay_server='{"format": 3}'), ["format 3", NOTHING]),
 ]
 
 

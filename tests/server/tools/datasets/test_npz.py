@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from replay_client import InvalidInputError
-from replay_server.tools.datasets import npz
+from replay_server.tools.datasets import npz_arrays
 from tests.server.tools.datasets.transfers import Pose, awkward, contents, export, import_
 from tests.support import assert_identical, raises_naming
 
@@ -20,7 +20,7 @@ def path(tmp_path):
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(npz, "_BLOCK_BYTES", 8000)
+    monkeypatch.setattr(npz_arrays, "BLOCK_BYTES", 8000)
 
 
 @pytest.mark.table(kind="prioritized")
@@ -121,7 +121,7 @@ BAD_FILES = [
     (lambda path: np.savez(path), ["no arrays"]),
     (lambda path: np.savez(path, x=[1, 2], y=[1]), ["'x' has 2", "'y' has 1"]),
     (lambda path: np.savez(path, x=[1], gamma=0.9), ["gamma", "scalar"]),
-    (lambda path: np.savez(path, x=[1], text=["a"]), ["text", "numbers"]),
+    (lambda path: np.savez(path, x=[1], text=[["a"]]), ["text", "numbers"]),
     (lambda path: np.savez(path, pickled=np.array([{}])), ["pickled", "object"]),
     (lambda path: np.savez(path, x=[1], __priorities__=[np.nan]), ["priority", "finite"]),
     (lambda path: np.savez(path, x=np.zeros((10**15, 0))), ["capacity", 30000, "--evict"]),
@@ -130,7 +130,7 @@ BAD_FILES = [
     (lambda path: zipped(path, ("notes.txt", b"some words")), ["notes.txt", "damaged"]),
     (lambda path: zipped(path, *[(n, npy_bytes([1])) for n in ("x", "x.npy")]), ["2 arrays", "x"]),
     (manifest("{"), ["__replay_server__", "damaged"]),
-    (manifest('{"format": 2}'), ["format 2"]),
+    (manifest('{"format": 3}'), ["format 3"]),
     (manifest('{"format": 1, "schema": {"item": {"dtype": "int8"}}}'), ["arr_0", "x"]),
 ]
 

@@ -129,14 +129,18 @@ def contents(client, table):
     return table_schema(client, table), found
 
 
+def _bytes(rows):
+    return repr(rows.tolist()).encode() if rows.dtype == object else rows.tobytes()
+
+
 def _steps(steps):
     priorities = [None] * steps.count if steps.priorities is None else steps.priorities.tolist()
     runs = [(0, 0, 0, steps.count, 0)] if steps.runs is None else steps.runs.tolist()
     row = 0
     for run, (_, _, start, length, ending) in enumerate(runs):
         for step in range(length):
-            data = [rows[row + run : row + run + 2].tobytes() for rows in steps.obs]
-            data += [rows[row].tobytes() for rows in steps.rest]
+            data = [_bytes(rows[row + run : row + run + 2]) for rows in steps.obs]
+            data += [_bytes(rows[row]) for rows in steps.rest]
             place = steps.runs is not None and (start + step, ending * (step == length - 1))
             yield b"".join(data), priorities[row], place
             row += 1
