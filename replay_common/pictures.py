@@ -101,8 +101,9 @@ class PictureField(VariableField):
         self.check_blobs([blob])
         colours = "RGB" if self._size[2] == 3 else "GRAY"
         room = np.empty_like(row) if self._channels_first else row
+        decode_jpeg = simplejpeg().decode_jpeg
         try:
-            picture = simplejpeg().decode_jpeg(blob, colours, buffer=room)
+            picture = decode_jpeg(blob, colours, buffer=room)
         except ValueError as error:
             raise ReplayError(f"{self.path}: a stored JPEG can't be decoded ({error})") from None
         if self._channels_first:
