@@ -78,6 +78,7 @@ def write(spool: Spool, episodes: SpooledEpisodes | None, path: Path, progress: 
             its_rows = functools.partial(rows, column in obs_columns)
             npz_arrays.write_column(archive, name, column, its_rows, advance)
             column.delete()  # so the disk never holds everything twice
+    progress.update(task, total=1, completed=1)  # the total was an estimate
 
 
 def _write_episodes(archive: zipfile.ZipFile, episodes: SpooledEpisodes) -> None:
@@ -218,6 +219,7 @@ def _match(
             whose = f"its {_MANIFEST!r}" if manifest else "the table"
             raise InvalidInputError(f"{whose} calls for the arrays {arrays}; got {list(members)}")
     examples = dict(_examples(members, types))
+    limits.within("arrays in one file", len(examples), limits.MAX_FIELDS)
     item: object = examples
     if list(examples) == [f"arr_{number}" for number in range(len(examples))]:
         item = tuple(examples.values()) if len(examples) > 1 else examples["arr_0"]

@@ -44,7 +44,7 @@ def write_column(
     rows: Callable[[], Iterable[Stretch]],
     advance: Callable[[int], None],
 ) -> None:
-    """`rows` gives all of the column's, in the file's order. `advance` is told of bytes written."""
+    """`rows` gives those to write, in order. `advance` is told of bytes written."""
 
     def write(name: str, field: Field, count: int, blocks: Iterable[Array]) -> None:
         dtype, shape = layout.stored_dtype(field).str, (count, *field.shape)
@@ -63,13 +63,19 @@ def write_column(
         for places in blocks(column.places, rows()):
             yield (ends := ends[-1] + np.cumsum(places[:, 1]))
 
+    def entries(column: BlobFile) -> Iterator[Stretch]:
+        return itertools.chain.from_iterable(map(column.joined, blocks(column.places, rows())))
+
     if not column.field.varies:
-        return write(name, column.field, column.count, blocks(column, rows()))
+        return write(name, column.field, _total(rows()), blocks(column, rows()))
     assert isinstance(column, BlobFile)
     values, (values_name, offsets_name) = column.values, pair_of(name)
-    entries = itertools.chain.from_iterable(map(column.joined, blocks(column.places, rows())))
-    write(values_name, values.field, values.count, blocks(values, entries))
-    return write(offsets_name, _OFFSETS, column.count + 1, offsets(column))
+    write(values_name, values.field, _total(entries(column)), blocks(values, entries(column)))
+    return write(offsets_name, _OFFSETS, _total(rows()) + 1, offsets(column))
+
+
+def _total(rows: Iterable[Stretch]) -> int:
+    return sum(length for _, length in rows)
 
 
 def _grouped(rows: Iterable[Stretch], most: int) -> Iterator[list[Stretch]]:

@@ -71,13 +71,9 @@ class BlobFile:
         self._decode = field.decode
 
     @property
-    def count(self) -> int:
-        return self.places.count
-
-    @property
     def nbytes(self) -> int:
         """In an export."""
-        return self.count * self.field.row_bytes or self.values.nbytes
+        return self.places.count * self.field.row_bytes or self.values.nbytes
 
     def append(self, rows: Array) -> None:
         blobs = rows.reshape(-1).tolist()

@@ -123,5 +123,6 @@ def test_each_format_is_for_its_own_kind_of_table(server, table, target, path, t
         import_(actor, table, path)
         with raises_naming(InvalidInputError, "holds episodes", "Minari", NOTHING):
             import_(actor, table, items)
-        with raises_naming(InvalidInputError, "holds episodes", "Minari"):
-            export(actor, table, tmp_path / "new.npz")
+        export(actor, table, episodes := tmp_path / "episodes.npz")
+    with raises_naming(InvalidInputError, "holds plain items", "not of episodes", NOTHING):
+        target.take(episodes)

@@ -105,9 +105,9 @@ def test_an_episode_that_pages_keep_apart_is_joined(actor, table, target, tmp_pa
         patch.setattr(npz_arrays, "BLOCK_BYTES", 1 << 20)
         export(actor, table, tmp_path / name)
         target.take(tmp_path / name)
-    data = target.draw(2, view=Episodes(), replace=False)
+    data = target.draw(64, view=Episodes())
     assert data["truncated"][:, -1].all()
-    assert sorted(data["obs"].tolist()) == [[said(n)[env] for n in range(26)] for env in (0, 1)]
+    assert set(map(tuple, data["obs"])) == set(zip(*map(said, range(26)), strict=True))
 
 
 @pytest.mark.layouts(1)
