@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from replay_common.chunks import Chunks
 from replay_common.drawn import Drawn
 from replay_common.nests import infer
 from replay_common.schema import Schema
@@ -23,3 +24,15 @@ def test_lengths_on_both_sides_of_a_longer_prefix(edge):
         drawn = Drawn(schema, {("item", 0): rows}, {}, keys, chances)
         framed = b"".join(write_drawn(pb.SampleResponse, drawn, b"schema"))
         assert pb.SampleResponse.FromString(framed) == expected
+
+
+def test_large_blobs_are_framed_as_protobuf_would_frame_them():
+    blobs = [b"", b"a" * 127, b"b" * 128, b"c" * 20_000]
+    sent = {0: Chunks(blobs, np.arange(1, 5)), 1: Chunks(blobs[:2], np.ones(2, int))}
+    sent[300] = sent[0]
+    drawn = Drawn(None, {}, sent, np.arange(2), np.ones(2))
+    got = pb.SampleResponse.FromString(b"".join(write_drawn(pb.SampleResponse, drawn, b"schema")))
+    assert got.drawn.schema == b"schema"
+    assert {n: (each.blobs[:], list(each.rows)) for n, each in got.drawn.chunks.items()} == {
+        n: (each.blobs, each.rows.tolist()) for n, each in sent.items()
+    }
