@@ -9,7 +9,7 @@ import functools
 
 import numpy as np
 
-from replay_common import chunks, limits
+from replay_common import chunks
 from replay_common.arrays import Array, Rows
 from replay_common.chunks import Chunks
 from replay_common.errors import InvalidInputError
@@ -109,8 +109,6 @@ class Blobs(Codec):
                 f"{path}: expected {count:,} rows, at least one for each blob; got {rows:,}"
             )
         if not trusted:
-            largest = max(map(len, sent.blobs))
-            limits.within(f"{path}: bytes in one value", largest, limits.MAX_ITEM_BYTES)
             self.field.check_blobs(sent.blobs)
         cells = np.repeat(np.arange(1, len(sent.rows) + 1), sent.rows)
         return cells, Chunks(sent.blobs, np.ones_like(sent.rows))

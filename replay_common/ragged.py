@@ -1,5 +1,6 @@
 """Rows of different lengths, held end to end."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -55,8 +56,10 @@ class Ragged:
     def _set(self, values: Array, lengths: Array) -> None:
         self.values, self.lengths = values, lengths
         self.offsets = np.concatenate([[0], np.cumsum(lengths)])
-        if "jax" in sys.modules:
-            _register_with_jax()
+        # A thread that prefetches may come here while another is still importing JAX.
+        if hasattr(sys.modules.get("jax"), "tree_util"):
+            with contextlib.suppress(ValueError):  # another thread has just registered it
+                _register_with_jax()
 
     @classmethod
     def _of(cls, values: Any, lengths: Any, offsets: Any) -> Self:
@@ -76,7 +79,7 @@ class Ragged:
 
     def __getitem__(self, index: Any) -> Any:
         """Along the first axis: one row, or else a Ragged. Consecutive rows are not copied."""
-        lengths, offsets = (as_array(each, "Ragged") for each in (self.lengths, self.offsets))
+        lengths, offsets = _known(self.lengths), _known(self.offsets)
         index = index if isinstance(index, int | slice | tuple | list) else as_array(index, "index")
         starts, lengths = offsets[:-1].reshape(lengths.shape)[index], lengths[index]
         if not lengths.ndim:
@@ -98,7 +101,7 @@ class Ragged:
         """
         if side not in ("left", "right"):
             raise InvalidInputError(f"side must be 'left' or 'right'; got {side!r}")
-        lengths = as_array(self.lengths, "lengths")
+        lengths = _known(self.lengths)
         longest = int(lengths.max(initial=0))
         length = longest if length is None else limits.whole_number("length", length, 0)
         if length < longest:
@@ -111,7 +114,7 @@ class Ragged:
         else:
             array = np.empty(shape, self.values.dtype)
             array[...] = cast(as_array(fill, "fill"), array.dtype, "fill", advice="")
-        array[mask] = self.values
+        _assignable(array)[mask] = _assignable(self.values)
         return array, mask
 
     def _like_values(self, array: Array) -> Any:
@@ -121,6 +124,23 @@ class Ragged:
 
     def __repr__(self) -> str:
         return f"Ragged.from_lengths({self.values!r}, {self.lengths!r})"
+
+
+def _known(numbers: Any) -> Array:
+    try:
+        return as_array(numbers, "a Ragged's lengths")
+    except InvalidInputError as error:
+        raise InvalidInputError(
+            "a Ragged's lengths can't be read, as when they are traced: index or pad it outside "
+            "the compiled function, or use its .values and .offsets inside"
+        ) from error
+
+
+def _assignable(array: Any) -> Any:
+    """PyTorch assigns through a mask to no uint16, a common dtype for tokens, nor to wider ones."""
+    if not hasattr(array, "new_full") or array.is_signed():
+        return array
+    return array.view(getattr(sys.modules["torch"], f"int{8 * array.element_size()}"))
 
 
 def is_bare(value: Any) -> bool:

@@ -147,6 +147,14 @@ class PackedSteps:
             [columns[number]] = schema.fields[number].unpack(chunks, [columns[number]])
         return self.steps.with_columns(columns)
 
+    def largest_values(self, fields: Iterable[int]) -> int:
+        """The most bytes that these fields take in one observation, or in the rest of one step."""
+        columns, sizes = self.steps.columns, [np.zeros(1, np.int64)] * 2
+        for number in fields:
+            is_obs, blobs = number < len(self.steps.obs), self.chunks[number].blobs
+            sizes[is_obs] = sizes[is_obs] + sizes_of([b"", *blobs])[columns[number]]
+        return int(max(each.max() for each in sizes))
+
 
 @dataclass
 class LatePriorities:

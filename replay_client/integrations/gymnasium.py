@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, overload
 
@@ -12,7 +13,7 @@ from replay_client.writing.writer import flags
 from replay_common.arrays import Array, as_array, as_rows
 from replay_common.extras import needs_extra
 from replay_common.field_types import FieldTypes
-from replay_common.nests import Nest, child_path, fields_of, flatten, leaves, unflatten
+from replay_common.nests import Branch, Nest, child_path, fields_of, flatten, leaves, unflatten
 
 with needs_extra("gymnasium"):
     from gymnasium import Env, Space, Wrapper, spaces
@@ -108,7 +109,8 @@ class _RecordVector(VectorWrapper):
                 f"env steps {at_once} of its {count} environments at a time, and Record needs all "
                 f"of them in each step: leave out its batch_size"
             )
-        self._obs, self._action = _nests(env.single_observation_space, env.single_action_space)
+        singles = env.single_observation_space, env.single_action_space
+        self._obs, self._action = map(_as_batched, _nests(*singles), singles)
         self._writer = actor.writer(
             table, num_envs=count, autoreset=_MODES[_mode(env)], priority_lag=lag
         )
@@ -173,6 +175,25 @@ class _RecordVector(VectorWrapper):
 
 def _nests(obs: Space[Any], action: Space[Any]) -> tuple[Nest, Nest]:
     return nest_of(zeros(obs, "obs"), "obs"), nest_of(zeros(action, "action"), "action")
+
+
+class _ByEnvironment(Branch):
+    """Gymnasium batches a Sequence of dicts or tuples as one of those for each environment."""
+
+    def split(self, value: Any) -> list[Any]:
+        if not isinstance(value, tuple | list) or not value:
+            raise InvalidInputError(f"{self.path}: expected a tuple, with each environment's value")
+        return list(zip(*map(super().split, value), strict=True))
+
+
+def _as_batched(nest: Nest, space: Any) -> Nest:
+    if not isinstance(nest, Branch):
+        return nest
+    if isinstance(space, spaces.Sequence):
+        children = tuple(_as_batched(child, space) for child in nest.children)
+        return _ByEnvironment(nest.path, nest.kind, nest.keys, children)
+    parts = space.values() if isinstance(space, spaces.Dict) else space
+    return dataclasses.replace(nest, children=tuple(map(_as_batched, nest.children, parts)))
 
 
 def _final_obs(info: Any) -> Any:

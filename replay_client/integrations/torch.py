@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from replay_client import Anneal, Batch, InvalidInputError, Learner, Ragged
 from replay_common import limits
 from replay_common.arrays import Array, as_array, name_of
 from replay_common.extras import needs_extra
+from replay_common.views.choice import checked_paths
 from replay_common.views.view import View
 
 with needs_extra("torch"):
@@ -94,6 +95,7 @@ class ReplayDataset(IterableDataset[Batch]):
         *,
         prefetch: int = 4,
         view: View | None = None,
+        fields: Iterable[str] | None = None,
         beta: float | Anneal = 0.4,
         replace: bool = True,
         timeout: float | None = None,
@@ -114,6 +116,7 @@ class ReplayDataset(IterableDataset[Batch]):
             batch_size=limits.whole_number("batch_size", batch_size, 1),
             prefetch=limits.whole_number("prefetch", prefetch, 1),
             view=view,
+            fields=checked_paths(fields) or None,
             beta=beta,
             replace=replace,
             timeout=timeout,

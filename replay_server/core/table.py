@@ -102,9 +102,10 @@ class TableShard:
 
     def check_room(self, packed: PackedSteps) -> None:
         """Refuses steps for which no eviction could make room."""
-        for number in self.schema.varying:
-            what = f"{self.schema.fields[number].path}: bytes in one value, given max_bytes"
-            limits.within(what, max(map(len, packed.chunks[number].blobs)), self.max_bytes)
+        if self.schema.varying:
+            largest = packed.largest_values(self.schema.varying)
+            limits.within("bytes in one item", largest, limits.MAX_ITEM_BYTES)
+            limits.within("bytes in one item, given max_bytes", largest, self.max_bytes)
         steps = packed.steps
         already = self.intake.open_episodes
         if steps.runs is not None and len(already) + len(steps.runs) > limits.MAX_OPEN_EPISODES:

@@ -193,7 +193,11 @@ class Restore:
             raise LaterFormatError(path, f"has a schema from a later format ({error})") from None
         except _NONSENSE as error:
             if record.code == Code.SCHEMA and isinstance(error, InvalidInputError):
-                raise  # the file is sound, but max_bytes is now too small for it
+                raise InvalidInputError(  # the file is sound
+                    f"the stored steps don't fit the table's settings: {error}. Nothing in "
+                    f"{self.directory} was changed: go back to the earlier settings, or use "
+                    f"another table name or data_dir"
+                ) from None
             self._damage(path, f"is damaged before byte {record.end:,} ({error})")
 
     def _damage(self, path: Path, what: str) -> None:

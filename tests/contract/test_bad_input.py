@@ -120,7 +120,7 @@ def test_a_batch_that_does_not_fit_is_refused_whole(actor, learner, table, kind,
 
 BAD_FIRST_INSERTS = {
     "objects": ({"cards": np.array([{}, {}])}, None, ["cards", "object"]),
-    "text": ({"cards": "ace"}, None, ["cards"]),
+    "text that is not Unicode": ({"cards": "\udc80"}, None, ["cards", "surrogate"]),
     "None": ({"cards": None}, None, ["cards"]),
     "huge integer": ({"cards": 2**70}, None, ["cards"]),
     "no fields": ({}, None, []),

@@ -6,15 +6,22 @@ import shutil
 import grpc
 import pytest
 
-from replay_client import Actor, Learner, ReplayError, Transitions
+from replay_client import Actor, InvalidInputError, Learner, Ragged, ReplayError, Transitions
 from replay_common.wire import replay_pb2 as pb
-from replay_server import Server
+from replay_server import Server, Table
 from replay_server.core.records import Code
 from replay_server.storage.files import frame, read_records
 from tests.server.storage import format_1
 from tests.server.storage.inline import files
 from tests.server.storage.test_formats import STORED
-from tests.support import assert_names, episode, raises_naming, run_python, start_released
+from tests.support import (
+    assert_names,
+    episode,
+    raises_naming,
+    run_python,
+    run_released,
+    start_released,
+)
 from tests.support.calls import dial
 
 pytestmark = pytest.mark.layouts(1)
@@ -92,12 +99,62 @@ def test_a_client_knows_an_old_shard_and_works_with_it(server, learner, table, c
     with start_released(script) as old:
         address = old.stdout.readline().strip()
         with Actor(address) as actor:
+            for obs in (["a", "b", "c"], [b"a", b"b", b"c"], Ragged([[1], [], [2, 3]])):
+                with raises_naming(InvalidInputError, "obs", "version 2", "upgrade the server"):
+                    actor.insert_episode("t", episode(0, 2) | {"obs": obs})
             actor.insert_episode("t", episode(0, 2))
         with Learner(address) as learner:
             assert learner.info("t").shards[0].protocol == 1
             assert learner.sample("t", 2, view=Transitions(2)).data["next_obs"].tolist() == [2, 2]
+            data = learner.sample("t", 2, view=Transitions(2), fields=["next_obs"]).data
+            assert {name: values.tolist() for name, values in data.items()} == {"next_obs": [2, 2]}
         old.communicate("\n")
     assert_names(caplog.text, "version 1", "version 2")
+
+
+def test_an_old_client_is_refused_only_by_the_tables_that_it_would_misread():
+    script = """
+        import sys
+        import numpy as np
+        from replay_client import Actor, InvalidInputError, Learner
+        from replay_client.reading import read_pages
+        one = np.ones(1)
+        episode = dict(obs=np.ones(2), action=one, reward=one, terminated=[True], truncated=[False])
+
+        def play(writer):
+            writer.reset(0)
+            writer.step(0, 0, 0, True, False)
+
+        with Actor(sys.argv[1]) as actor, Learner(sys.argv[1]) as learner:
+            for table in ("text", "ragged", "jpeg"):
+                for call in (
+                    lambda: actor.insert(table, 1),
+                    lambda: actor.insert_batch(table, one),
+                    lambda: actor.insert_episode(table, episode),
+                    lambda: play(actor.writer(table)),
+                    lambda: learner.sample(table, 1, timeout=20),
+                    lambda: next(learner.batches(table, 1, timeout=20)),
+                    lambda: learner.last(table, timeout=20),
+                    lambda: list(read_pages(learner, table, 0)),
+                ):
+                    try:
+                        print("returned", call())
+                    except InvalidInputError as error:
+                        print(error)
+            actor.insert("plain", 7)
+            actor.flush()
+            print(learner.sample("plain", 1).data, [learner.info(t).size for t in learner.tables()])
+    """
+    tables = [Table("text"), Table("ragged", ragged=[""]), Table("jpeg", jpeg=[""]), Table("plain")]
+    with Server(tables) as server, Actor(server.address) as actor:
+        actor.insert("text", "a")
+        actor.insert("ragged", [1])
+        actor.flush()
+        *refusals, last = run_released(script, server.address).splitlines()
+    assert len(refusals) == 24
+    for refusal in refusals:
+        assert_names(refusal, "version 2", "version 1", "upgrade")
+    assert last == "[7] [1, 1, 0, 1]"
 
 
 @pytest.mark.parametrize("first", ["theirs", "ours"])

@@ -37,7 +37,8 @@ def assert_identical(actual, expected, path="data"):
     else:
         actual, expected = np.asarray(actual), np.asarray(expected)
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), path
-        same_bits = actual.tobytes() == expected.tobytes()
+        contents = np.ndarray.tolist if expected.dtype == object else np.ndarray.tobytes
+        same_bits = contents(actual) == contents(expected)
         assert same_bits, f"{path} is {actual!r}, not {expected!r}"
 
 

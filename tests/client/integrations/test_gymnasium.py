@@ -377,8 +377,8 @@ def test_what_cannot_be_recorded_is_refused_at_once(actor, table):
     with raises_naming(InvalidInputError, "Env", "str"):
         Record("CartPole-v1", actor, table)
     wordy = Careless()
-    wordy.observation_space = spaces.Dict(mission=spaces.Text(9))
-    with raises_naming(InvalidInputError, "mission", "Text"):
+    wordy.observation_space = spaces.Dict(mission=spaces.Sequence(spaces.Discrete(9)))
+    with raises_naming(InvalidInputError, "mission", "Sequence", "stack"):
         Record(wordy, actor, table)
     silent = gym.make_vec("CartPole-v1", 2, vectorization_mode="vector_entry_point")
     silent.metadata = {}

@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.torch, pytest.mark.layouts(2)]
 PREAMBLE = """
 import sys
 import jax, jax.numpy as jnp, numpy as np
-from replay_client import Actor, InvalidInputError, Learner
+from replay_client import Actor, InvalidInputError, Learner, Ragged
 address, table = sys.argv[1:]
 actor, learner = Actor(address), Learner(address)
 """
@@ -33,8 +33,21 @@ actor.insert_batch(table, jax.tree.map(lambda leaf: leaf[None], item))
 actor.flush()
 learner.publish(item)
 assert jax.device_put(learner.sample(table, 1).data)["half"].dtype == jnp.bfloat16
+
+ragged = jax.device_put({"rows": Ragged([jnp.arange(2), [], jnp.arange(3)])})["rows"]
+assert all(isinstance(each, jax.Array) for each in (ragged.values, ragged.lengths, ragged.offsets))
+assert [row.tolist() for row in ragged[jnp.array([2, 1, 0])]] == [[0, 1, 2], [], [0, 1]]
+assert ragged[:2].padded(fill=9)[0].tolist() == [[0, 1], [9, 9]]
+assert jax.jit(lambda ragged: ragged.values.sum())(ragged) == 4
+for traced in (Ragged.padded, list):
+    try:
+        jax.jit(traced)(ragged)
+    except InvalidInputError as error:
+        print(error)
 """
-    run(code, server, table)
+    padding, iterating = run(code, server, table).splitlines()
+    for refusal in (padding, iterating):
+        assert_names(refusal, "traced", "outside")
     item = {
         "grid": np.int32([[0, 3], [1, 4], [2, 5]]),
         "scalar": np.float32(0.1),

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from replay_client import Batch, InvalidInputError
+from replay_client import Batch, InvalidInputError, Ragged
 from replay_common.arrays import ITEM_SIZES, dtype_named
 from tests.support import assert_identical, map_leaves, raises_naming
 
@@ -47,6 +47,35 @@ def test_the_nesting_is_kept(actor, learner, table):
     assert data["pair"].left.tolist() == [1] * 3
     assert (type(data["pair"].right), type(data["pair"].right[1])) == (list, tuple)
     assert (data[7].shape, data["nothing"]) == ((3, 0, 2), ())
+
+
+@pytest.mark.parametrize("dtype", ["int32", "bfloat16", "uint16"])
+def test_a_ragged_field_works_on_tensors_and_text_is_left_alone(actor, learner, table, dtype):
+    rows = [torch.full((n, 2), n).to(getattr(torch, dtype)) for n in range(3)]
+    actor.insert_batch(table, {"rows": Ragged(rows), "text": list("012"), "data": [b""] * 3})
+    actor.flush()
+    batch = learner.sample(table, 3, replace=False)
+    data = batch.to_torch().data
+    assert data["text"] is batch.data["text"] and data["data"] is batch.data["data"]
+    ragged, order = data["rows"], data["text"].argsort()
+    assert ragged.values.data_ptr() == batch.data["rows"].values.ctypes.data
+    for each in (ragged[order], ragged[torch.from_numpy(order)], ragged[order[::-1].copy()][::-1]):
+        assert {type(part) for part in (each.values, each.lengths, each.offsets)} == {torch.Tensor}
+        assert [row.tolist() for row in each] == [row.tolist() for row in rows]
+    padded, mask = ragged[order][1:].padded(fill=9, side="left")
+    assert (padded.dtype, mask.dtype) == (rows[0].dtype, torch.bool)
+    assert padded[..., 0].tolist() == [[9, 1], [2, 2]]
+    assert mask.tolist() == [[False, True], [True, True]]
+    actor.insert_batch(table, data)
+    actor.flush()
+    assert sorted(learner.sample(table, 6, replace=False).data["rows"].lengths) == [
+        0,
+        0,
+        1,
+        1,
+        2,
+        2,
+    ]
 
 
 def test_a_tensor_keeps_its_values_after_its_batch_is_gone(actor, learner, table):

@@ -7,7 +7,14 @@ import json
 import numpy as np
 import pytest
 
-from replay_client import Anneal, InvalidInputError, Learner, ReplayTimeoutError, Transitions
+from replay_client import (
+    Anneal,
+    InvalidInputError,
+    Learner,
+    Ragged,
+    ReplayTimeoutError,
+    Transitions,
+)
 from tests.support import episode, raises_naming, run_python
 
 torch = pytest.importorskip("torch")
@@ -30,14 +37,16 @@ learner, beta = Learner(address, seed=1), Anneal(0, 1, 1000)
 dataset = ReplayDataset(learner, table, 64, beta=beta)
 options = dict(batch_size=None, num_workers=2, multiprocessing_context=method)
 """
-Item = collections.namedtuple("Item", "number half wide")
+Item = collections.namedtuple("Item", "number half wide text ones")
 
 
 @pytest.fixture
 def filled(actor, table):
     """The items 1 to 8, each with its number as its priority."""
     numbers = torch.arange(1, 9)
-    actor.insert_batch(table, Item(numbers, numbers.bfloat16(), numbers.to(torch.uint32)), numbers)
+    varying = list("12345678"), Ragged(map(torch.ones, range(1, 9)))
+    items = Item(numbers, numbers.bfloat16(), numbers.to(torch.uint32), *varying)
+    actor.insert_batch(table, items, numbers)
     actor.flush()
 
 
@@ -52,7 +61,8 @@ batches = list(itertools.islice(loader, 20))
 learner.info(table)  # connected now, which workers that persist don't mind
 batches += itertools.islice(loader, 20)
 for batch in batches:
-    number, half, wide = batch.data
+    number, half, wide, text, ones = batch.data
+    assert list(map(int, text)) == ones.padded()[0].sum(dim=1).tolist() == number.tolist()
     assert (half.dtype, wide.dtype) == (torch.bfloat16, torch.uint32)
     assert half.tolist() == wide.tolist() == batch.data.number.tolist()
     assert type(batch.keys) is np.ndarray
@@ -88,8 +98,10 @@ def test_without_workers_it_gives_the_learners_batches_as_tensors(actor, learner
     actor.insert_episode(table, episode(0, 10, terminated=False))
     actor.flush()
     beta = Anneal(0, 1, 10)
-    dataset = ReplayDataset(learner, table, 10, view=Transitions(2), beta=beta, replace=False)
+    options = {"view": Transitions(2), "fields": iter(["obs", "next_obs"]), "replace": False}
+    dataset = ReplayDataset(learner, table, 10, beta=beta, **options)
     for batch in itertools.islice(DataLoader(dataset, batch_size=None), 3):
+        assert list(batch.data) == ["obs", "next_obs"]
         assert sorted(batch.data["obs"].tolist()) == list(range(10))
         assert torch.equal(batch.data["next_obs"], (batch.data["obs"] + 2).clamp(max=10))
     assert beta.value == pytest.approx(0.3)
@@ -102,7 +114,7 @@ def test_a_timeout_reaches_the_loop(learner, table):
 
 
 @pytest.mark.parametrize(
-    "bad", [{"learner": "host:1"}, {"batch_size": 0}, {"prefetch": 0}, {"beta": 2}]
+    "bad", [{"learner": "host:1"}, {"batch_size": 0}, {"prefetch": 0}, {"beta": 2}, {"fields": []}]
 )
 def test_bad_arguments_are_refused_before_any_worker_starts(server, table, bad):
     good = {"learner": Learner(server.address), "table": table, "batch_size": 1}

@@ -1,6 +1,7 @@
 """bfloat16 needs only ml_dtypes, and a missing library names its extra."""
 
 import io
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -50,3 +51,16 @@ def test_only_a_tensor_is_detached(actor, table):
     with raises_naming(InvalidInputError, "TextIOWrapper"):
         actor.insert(table, file)
     assert file.read() == ""
+
+
+@pytest.mark.table(jpeg=["camera"])
+def test_only_a_call_with_pictures_needs_simplejpeg(actor, learner, table, monkeypatch):
+    item = {"camera": np.zeros((8, 8), np.uint8), "n": 1}
+    actor.insert(table, item)
+    monkeypatch.setitem(sys.modules, "simplejpeg", None)
+    with raises_naming(InvalidInputError, "pip install 'replay-server[jpeg]'"):
+        actor.insert(table, item | {"n": 2})
+    actor.flush()
+    with raises_naming(InvalidInputError, "pip install 'replay-server[jpeg]'"):
+        learner.sample(table, 1)
+    assert learner.sample(table, 30, fields=["n"]).data["n"].tolist() == [1] * 30

@@ -8,7 +8,7 @@ from tests.support.pace import cases
 
 pytestmark = [pytest.mark.layouts(1), pytest.mark.table(kind="prioritized")]
 
-# Each step has a number of its own, which is its action and fills the frame that follows it.
+# Each step has a number of its own, which is its action and fills the frame and text after it.
 # The script prints how many interrupts fired, and the numbers of the steps whose calls returned.
 INTERRUPTED_WRITING = """
     import itertools, random, signal, sys
@@ -19,7 +19,8 @@ INTERRUPTED_WRITING = """
     calls = itertools.count(0, 10_000)
 
     def frames(numbers):
-        return np.repeat(np.asarray(numbers, np.int32)[..., None], 1024, axis=-1)
+        frames = np.repeat(np.asarray(numbers, np.int32)[..., None], 1024, axis=-1)
+        return frames, np.asarray(numbers).astype(str)
 
     def size():
         return 1100 if rng.random() < 0.002 else rng.randint(1, 4)  # the first takes two requests
@@ -103,9 +104,10 @@ def test_signals_at_random_moments_lose_no_step_whose_call_returned(server, tabl
     numbers = stored["action"]
     assert set(returned) - set(numbers.tolist()) == set()
     assert len(np.unique(numbers)) == info.inserted
-    assert (stored["next_obs"] == numbers[:, None]).all()
-    if way not in ("insert", "insert_batch"):
-        assert (stored["obs"] == numbers[:, None] - 1).all()
+    seen = {"next_obs": numbers, "obs": numbers - 1}
+    for name in stored.keys() & seen:
+        frames, texts = stored[name]
+        assert (frames == seen[name][:, None]).all() and (texts.astype(int) == seen[name]).all()
 
 
 CALLS = {

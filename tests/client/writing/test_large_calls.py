@@ -5,7 +5,8 @@ import pytest
 
 from replay_client import InvalidInputError
 from replay_common import limits
-from tests.support import raises_naming
+from replay_common.wire.inserts import write_steps
+from tests.support import episode, raises_naming
 
 pytestmark = pytest.mark.layouts(1)
 
@@ -71,3 +72,51 @@ def test_priority_lags_that_no_request_could_list_are_refused_at_once(actor, tab
         actor.writer(table, **options)
     del first
     actor.writer(table, **options)
+
+
+@pytest.mark.slow
+def test_more_tiny_values_than_one_message_may_list(actor, learner, table):
+    numbers = [str(n) for n in range(9000)]
+    actor.insert_batch(table, dict.fromkeys(range(30), numbers))
+    actor.flush()
+    data = learner.sample(table, 9000, fields=["0", "29"], replace=False).data
+    assert data[0].tolist() == data[29].tolist()
+    assert sorted(data[0], key=int) == numbers
+
+
+@pytest.mark.slow
+def test_a_step_of_more_values_than_one_message_may_list(actor, learner, table):
+    first, second = ([f"{step} {n}" for n in range(7000)] for step in range(2))
+    writer = actor.writer(table, num_envs=7000, autoreset="next_step")
+    writer.reset(dict.fromkeys(range(20), first))
+    none = np.zeros(7000, bool)
+    writer.step(np.arange(7000), dict.fromkeys(range(20), second), none, none, none)
+    actor.flush()
+    assert learner.info(table).size == 7000
+    data = learner.sample(table, 100).data
+    assert data["obs"][19].tolist() == [first[n] for n in data["action"]]
+    assert data["next_obs"][0].tolist() == [second[n] for n in data["action"]]
+
+
+@pytest.mark.parametrize("call", ["insert_batch", "insert_episode", "step"])
+def test_large_values_are_split_by_their_sizes(actor, learner, table, call, monkeypatch):
+    def noting(request, steps, schema):
+        write_steps(request, steps, schema)
+        sizes.append(request.ByteSize())
+
+    sizes, values = [], [bytes([n]) * (limits.MIB if n < 6 else 1) for n in range(12)]
+    monkeypatch.setattr("replay_client.writing.pieces._MOST_BYTES", 3 * limits.MIB)
+    monkeypatch.setattr("replay_common.wire.inserts.write_steps", noting)
+    steps = {"action": np.arange(12), "obs": values}
+    if call == "insert_batch":
+        actor.insert_batch(table, steps)
+    elif call == "insert_episode":
+        actor.insert_episode(table, episode(0, 12) | steps | {"obs": [*values, b""]})
+    else:
+        writer = actor.writer(table, num_envs=12, autoreset="next_step")
+        writer.reset(values)
+        vector_step(writer, [b""] * 12)
+    actor.flush()
+    assert limits.MIB < max(sizes) < 3 * limits.MIB
+    data = learner.sample(table, 12, replace=False).data
+    assert list(map(values.index, data["obs"])) == data["action"].tolist()

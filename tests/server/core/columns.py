@@ -3,16 +3,24 @@
 import numpy as np
 
 from replay_common.arrays import as_rows
-from replay_common.nests import flatten, infer, unflatten
+from replay_common.nests import infer, leaves, unflatten
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
 from replay_common.steps import Insertion, PackedSteps, Steps
+from replay_common.variable_fields import BytesField, RaggedField, TextField
 from replay_server.core.table import TableShard
 from tests.server.core import twin
 
+_VARIED_FIELDS = [
+    TextField("obs['frame']['task']"),
+    RaggedField("obs['frame']['tokens']", "int32", (2,)),
+    twin.CAMERA,
+    BytesField("extras"),
+]
 
-def table_spec(kind, capacity):
-    return TableSpec("table", kind, capacity, 1, 0.5, 0.25, 0, 0, "auto", 1)
+
+def table_spec(kind, capacity, **settings):
+    return TableSpec("table", kind, capacity, 1, 0.5, 0.25, 0, 0, "auto", 1, **settings)
 
 
 def table_shard(spec, schema):
@@ -36,19 +44,32 @@ def values(obs_ids, step_ids, width):
 
 
 def episode_schema(width):
-    return Schema({name: infer(value, name) for name, value in values(1, 1, width).items()})
+    fields = {field.path: field for field in _VARIED_FIELDS if width == twin.VARIED}
+    return Schema(
+        {
+            name: infer(value, name, special=lambda value, path, batched: fields.get(path))
+            for name, value in values(1, 1, width).items()
+        }
+    )
+
+
+def as_columns(schema, parts):
+    """Each field's rows. `parts` have a leading axis."""
+    return [
+        as_rows(leaf if field.varies else field.conform(leaf, (len(leaf),)))
+        for name, nest in schema.parts.items()
+        for field, leaf in leaves(nest, parts[name])
+    ]
 
 
 def packed_steps(table, parts, count, runs=None, priorities=None, stamps=None):
     """`parts` have a leading axis. Large fields are chunked across runs, as a client may."""
-    schema, columns, packed = table.schema, [], {}
-    for name, nest in schema.parts.items():
-        rows = count + len(runs) if name == "obs" else count
-        columns += map(as_rows, flatten(nest, parts[name], (rows,)))
+    schema, columns, packed = table.schema, as_columns(table.schema, parts), {}
     for number, field in enumerate(schema.fields):
         rows = columns[number]
-        if chunks := table.spec.codec(field).pack(rows, np.array([len(rows)])):
-            packed[number], columns[number] = chunks, np.arange(len(rows)) + 1
+        codec, lengths = table.spec.codec(field), np.array([len(rows)])
+        if chunks := codec.pack(rows, lengths):
+            columns[number], packed[number] = codec.receive(chunks, lengths, trusted=True)
     obs, rest = columns[: schema.obs_fields], columns[schema.obs_fields :]
     return PackedSteps(Steps(count, obs, rest, runs, priorities, stamps), packed)
 
@@ -63,6 +84,6 @@ def nested(drawn):
         part, arrays = name.removeprefix("next_"), []
         for number in schema.numbers[part]:
             field, rows = schema.fields[number], drawn.outputs[name, number]
-            arrays.append(rows.view(field.dtype).reshape(rows.shape[:-1] + field.shape))
+            arrays.append(rows[..., 0] if field.varies else field.decode(rows, rows.shape[:-1]))
         data[name] = unflatten(schema.parts[part], iter(arrays))
     return data

@@ -73,7 +73,7 @@ class TableAgainstTwin(RuleBasedStateMachine):
 
     @initialize(capacity=st.sampled_from([20, 1, 2, 5, 8, 50]), watched=st.lists(views, max_size=3))
     def start(self, capacity, watched):
-        spec = table_spec(self.kind, capacity)
+        spec = table_spec(self.kind, capacity, **twin.settings(self.width))
         self.table, self.twin = table_shard(spec, episode_schema(self.width)), TwinTable(spec)
         self.watched = watched  # their indexes live through everything
         self.asked = [Transitions()]
@@ -280,10 +280,14 @@ class TableAgainstTwin(RuleBasedStateMachine):
                 owners.append(store.entries[f"obs{number}"])
             cells = np.concatenate(owners)
             cells = cells[cells != 0]
-            assert len(set(cells)) == len(cells) == column._chunks["owned"].sum()
+            assert len(cells) == column._chunks["owned"].sum()
             blobs = column.hand_out([cells])[1].blobs
+            if isinstance(column, columns.BlobColumn):
+                assert len(column._by_digest) == len(set(blobs)) == len(blobs)
+            else:
+                assert len(set(cells)) == len(cells)
             assert len(column._chunks) == len(blobs)
-            assert column.chunk_bytes == sum(len(blob) + columns._OVERHEAD for blob in blobs)
+            assert column.chunk_bytes == sum(len(blob) + column.overhead for blob in blobs)
         assert table.bytes >= store.chunk_bytes + len(ring) * ring.bytes_per_slot
         assert (table.bytes == 0) == (not len(ring) and not waiting)
 

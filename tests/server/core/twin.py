@@ -9,17 +9,43 @@ from dataclasses import dataclass
 import numpy as np
 
 from replay_client import Episodes, Transitions
+from replay_common.arrays import as_objects
+from replay_common.pictures import PictureField
 
 TERMINATED, TRUNCATED = 1, 2
 EPISODE_IDS = 10_000  # between one base and the next
 WIDTHS = SMALL, LARGE = 3, 2048  # bytes in a frame: kept in the ring, or in chunks
 EACH_ONCE = [("uniform", SMALL), ("prioritized", SMALL), ("episodic", LARGE)]  # kind and width
 _NOISE = np.random.default_rng(0).integers(0, 256, (101, LARGE), np.uint8)
+VARIED = 0  # in place of a width: text, bytes, a ragged array and a picture, all as their blobs
+CAMERA = PictureField("obs['frame']['camera']", "uint8", (8, 8))
+_PICTURES = [CAMERA.to_blob(np.full((8, 8), 50 * n, np.uint8)) for n in range(5)]
+
+
+def settings(width):
+    """What a table needs to hold frames of this width."""
+    return {"jpeg": ("obs.frame.camera",), "jpeg_quality": 90} if width == VARIED else {}
+
+
+def _blobs(make, ids):
+    made = [make(n) if n else b"" for n in np.ravel(ids).tolist()]
+    return as_objects(made).reshape(np.shape(ids))
+
+
+def _varied_frame(ids):
+    """Values that last for several steps, that come back in other episodes, and that are empty."""
+    return {
+        "task": _blobs(lambda n: f"tâche {n // EPISODE_IDS % 3}\0".encode(), ids),
+        "tokens": _blobs(lambda n: np.full(n % 4 * 40, n, np.int32).tobytes(), ids),
+        "camera": _blobs(lambda n: _PICTURES[n // 2 % 5], ids),
+    }
 
 
 def frame(ids, width):
     """Flat in most episodes, and noise that will not compress in every third."""
     ids = np.asarray(ids, np.int64)
+    if width == VARIED:
+        return _varied_frame(ids)
     noisy = (ids // EPISODE_IDS % 3 == 2)[..., None]
     return np.where(noisy, _NOISE[ids % 101, :width], (ids % 251).astype(np.uint8)[..., None])
 
@@ -40,6 +66,8 @@ def reward(ids):
 
 
 def extras(ids, width):
+    if width == VARIED:
+        return _blobs(lambda n: bytes(n % 7), ids)
     return frame(np.asarray(ids) * 2, width)
 
 

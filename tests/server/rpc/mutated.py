@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from replay_client import Episodes, ReplayError, Sequences, Transitions
 from replay_client.drawing.assemble import assemble
 from replay_common.nests import infer
+from replay_common.views.choice import choose
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.draws import read_drawn, write_view
 from replay_common.wire.inserts import write_updates
@@ -27,10 +28,24 @@ from tests.server.storage.inline import Traffic, serve, shard_config
 from tests.support import KINDS
 
 METHODS = ["insert", "sample", "declare", "update_priorities", "read", "publish", "gossip"]
+WIDTHS = [twin.LARGE, twin.VARIED]
 VIEWS = [Transitions(2, 0.5, 2), Sequences(2, pad=True, past=1), Episodes()]
 EDGES = [0, 1, 2, 3, 16, 17, 255, 2048, 2**16, 2**31 - 1, 2**31, 2**62, 2**63 - 1, 2**64 - 1]
 REALS = [0.0, -1.0, 0.5, 1e308, float("inf"), float("nan")]
-WORDS = ["", "t", "bool", "int64", "uint8", "float32", "float64", "bfloat16", "object", "a\x00"]
+WORDS = [
+    "",
+    "t",
+    "obs",
+    "obs.frame",
+    "bool",
+    "int64",
+    "uint8",
+    "float32",
+    "float64",
+    "bfloat16",
+    "object",
+    "a\x00",
+]
 
 
 class Stream:
@@ -38,6 +53,9 @@ class Stream:
 
     def __init__(self, requests):
         self._requests, self.responses = iter(requests), []
+
+    def invocation_metadata(self):
+        return [("replay-protocol", "2")]
 
     async def read(self):
         return next(self._requests, grpc.aio.EOF)
@@ -47,9 +65,9 @@ class Stream:
 
 
 @functools.cache
-def sound_requests(spec):
+def sound_requests(spec, width):
     """The requests of one call, for each of METHODS."""
-    traffic, updates = Traffic(twin.LARGE, 0), pb.Updates()
+    traffic, updates = Traffic(width, 0), pb.Updates()
     schema = write_schema(traffic.schema)
     opening = pb.InsertRequest.Open(table="t", schema=schema, writer=1)
     writes = [traffic.request(1, spec) for _ in range(4)]
@@ -60,6 +78,7 @@ def sound_requests(spec):
         for view in VIEWS
     ]
     draws[0].open.table = "t"
+    draws[1].draw.fields.extend(["obs.frame", "mask"])
     [piece] = write_pieces(1, infer({"w": np.ones(2)}, "weights"), [np.ones(2)])
     news = pb.News(cluster="inline", tables={"t": pb.News.Table(inserted=[1], sampled=[1])})
     return {
@@ -117,24 +136,25 @@ def check_mutation(data):
     """For a fuzzer, whose bytes also choose the table and the call."""
     if len(data) >= 3:
         kind, method = KINDS[data[0] % len(KINDS)], METHODS[data[1] % len(METHODS)]
-        check_call(kind, method, functools.partial(mutated, data[2:]))
+        width = WIDTHS[data[0] % len(WIDTHS)]
+        check_call(kind, method, functools.partial(mutated, data[2:]), width)
 
 
-def check_call(kind, method, change):
+def check_call(kind, method, change, width=twin.LARGE):
     """Sends `change(sound requests)`, a list of bytes, and returns the reasons of any refusals.
 
     Only a refusal may come of any request, and others' batches must stay whole after it.
     """
-    return asyncio.run(_check(kind, method, change))
+    return asyncio.run(_check(kind, method, change, width))
 
 
-async def _check(kind, method, change):
-    table = Table("t", kind, 12)
+async def _check(kind, method, change, width):
+    table = Table("t", kind, 12, **twin.settings(width))
     async with serve(table) as served:
         config = shard_config(table)
         peers = Gossip(config)
         handlers = Handlers(config, {"t": served}, peers, Weights(None, Budget(config)))
-        calls = sound_requests(served.spec)
+        calls = sound_requests(served.spec, width)
         requests = copy.deepcopy(calls[method])
         if method not in ("insert", "declare"):
             await handlers.insert(Stream(serialized(calls["insert"])))
@@ -153,9 +173,16 @@ async def _check(kind, method, change):
             [response] = await _call(handlers, "sample", None, [request.SerializeToString()])
             assert not response.HasField("refusal"), response.refusal
             if response.HasField("drawn"):
-                [batch] = assemble([read_drawn(response.drawn)], np.arange(3), view, 1)
-                assert ((batch.probabilities > 0) & (batch.probabilities <= 1 + 1e-9)).all()
+                _check_batch(read_drawn(response.drawn), view)
         return refusals
+
+
+def _check_batch(drawn, view):
+    assert ((drawn.probabilities > 0) & (drawn.probabilities <= 1 + 1e-9)).all()
+    try:
+        assemble([drawn], np.arange(3), choose(view, drawn.schema, ()), 1)
+    except ReplayError as error:  # A shard reads no more of a picture than its header.
+        assert "a stored JPEG can't be decoded" in str(error)
 
 
 def serialized(messages):

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.server.rpc.mutated import METHODS, check_call, mutated, serialized
+from tests.server.rpc.mutated import METHODS, WIDTHS, check_call, mutated, serialized
 from tests.support import KINDS, SEED, assert_names
 
 EXAMPLES = {"insert": 90, "sample": 40}  # They have the most fields.
@@ -13,7 +13,8 @@ EXAMPLES = {"insert": 90, "sample": 40}  # They have the most fields.
 
 @pytest.mark.parametrize("method", METHODS)
 def test_the_requests_are_taken_until_they_are_changed(method):
-    assert check_call("prioritized", method, serialized) == []
+    for width in WIDTHS:
+        assert check_call("prioritized", method, serialized, width) == []
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -21,7 +22,7 @@ def test_no_request_breaks_a_shard_or_spoils_a_batch(method):
     rng = random.Random(f"{SEED} {method}")
     for _ in range(EXAMPLES.get(method, 15)):
         data = rng.randbytes(rng.randint(6, 38))
-        check_call(rng.choice(KINDS), method, functools.partial(mutated, data))
+        check_call(rng.choice(KINDS), method, functools.partial(mutated, data), rng.choice(WIDTHS))
 
 
 @pytest.mark.parametrize("counter", ["inserted", "sampled"])

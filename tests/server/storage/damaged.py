@@ -11,27 +11,27 @@ from unittest import mock
 import numpy as np
 
 from replay_client import InvalidInputError, ReplayError
-from replay_common.nests import flatten
 from replay_server import Table
 from replay_server.core.records import Code
 from replay_server.shard.served_table import DrawRequest
 from replay_server.storage import snapshot
 from replay_server.storage.files import frame, read_records
 from tests.server.core import twin
-from tests.server.core.columns import episode_schema, values
+from tests.server.core.columns import as_columns, episode_schema, values
 from tests.server.storage.inline import Traffic, contents, files, serve
 
-KINDS = ("prioritized", "episodic")
+KINDS = ("prioritized", "episodic", "uniform")
+WIDTHS = {"prioritized": twin.LARGE, "episodic": twin.LARGE, "uniform": twin.VARIED}
 STEP_RECORDS = {Code.SCHEMA, Code.INSERT, Code.ROWS, Code.OPEN_EPISODES}
 
 
 def table_of(kind):
-    return Table("t", kind, 400)
+    return Table("t", kind, 400, **twin.settings(WIDTHS[kind]))
 
 
 class NotedTraffic(Traffic):
-    def __init__(self):
-        super().__init__(twin.LARGE, 3)
+    def __init__(self, width):
+        super().__init__(width, 3)
         self.written = {}
 
     def request(self, writer, spec):
@@ -43,7 +43,7 @@ class NotedTraffic(Traffic):
 @functools.cache
 def sound_files(kind):
     """The files by name, the table that they hold, and the ending of each step written."""
-    traffic = NotedTraffic()
+    traffic = NotedTraffic(WIDTHS[kind])
 
     async def make(folder):
         async with serve(table_of(kind), folder) as served:
@@ -87,13 +87,16 @@ def assert_as_written(kind, held):
     if not endings:
         return
     seen = _observations(steps.runs)
-    parts = values(np.concatenate(seen), list(endings), twin.LARGE)
-    columns = iter(steps.columns)
-    for name, nest in episode_schema(twin.LARGE).parts.items():
-        rows = len(endings) + len(seen) * (name == "obs")
-        for array in flatten(nest, parts[name], (rows,)):
-            same = next(columns).plain.data == array.tobytes()
-            assert same, f"a restored {name} is not the one written"
+    parts = values(np.concatenate(seen), list(endings), WIDTHS[kind])
+    schema = episode_schema(WIDTHS[kind])
+    expected = as_columns(schema, parts)
+    for field, column, rows in zip(schema.fields, steps.columns, expected, strict=True):
+        if field.varies:
+            repeats = zip(column.chunks.blobs, column.chunks.rows, strict=True)
+            same = [blob for blob, count in repeats for _ in range(count)] == rows[:, 0].tolist()
+        else:
+            same = column.plain.data == rows.tobytes()
+        assert same, f"a restored {field.path} is not the one written"
 
 
 def lay_out(kind, folder):
@@ -120,7 +123,8 @@ def check_mutation(data):
     """Changes a file as `data` says, and checks a start on it."""
     if len(data) < 8:
         return
-    kind, salvage, forged, cut = KINDS[data[0] & 1], bool(data[0] & 2), data[0] & 4, data[0] & 8
+    kind = KINDS[data[0] % len(KINDS)]
+    salvage, forged, cut = bool(data[0] & 2), data[0] & 4, data[0] & 8
 
     def patched(old):
         place, patch = int.from_bytes(data[4:7]) % (len(old) + 1), data[7:64]
@@ -172,6 +176,8 @@ def _check_forged(kind, folder, path, salvage, code):
     except ReplayError as error:
         if code == Code.STATE and isinstance(error, InvalidInputError):
             assert "was stored with" in str(error)  # Its settings now read as other settings.
+        elif code == Code.SCHEMA and isinstance(error, InvalidInputError):
+            assert "don't fit" in str(error)
         else:
             assert not salvage, "a salvage must get past any damage"
             # The wrong record may only show once another file contradicts it.

@@ -1,14 +1,13 @@
 """A shard's table in this process, without sockets, and random requests to give it."""
 
 import contextlib
+import dataclasses
 import itertools
 from pathlib import Path
 
 import numpy as np
 
-from replay_common.arrays import as_rows
-from replay_common.nests import flatten
-from replay_common.steps import RUN, LatePriorities, PackedSteps, Steps
+from replay_common.steps import RUN, LatePriorities, Steps
 from replay_common.wire import inserts
 from replay_common.wire import replay_pb2 as pb
 from replay_server.config import ShardConfig, spec_of
@@ -17,7 +16,7 @@ from replay_server.shard.budget import Budget
 from replay_server.shard.pages import read_page
 from replay_server.shard.served_table import DrawRequest, ServedTable
 from replay_server.storage.directory import open_directory
-from tests.server.core.columns import episode_schema, values
+from tests.server.core.columns import as_columns, episode_schema, values
 
 
 def shard_config(table, data_dir=None, salvage=False):
@@ -60,7 +59,8 @@ def contents(table):
     steps, senders = pb.Steps(), []
     if table.size:
         page = read_page(table, table.evicted, table.inserted)
-        inserts.write_steps(steps, PackedSteps(page, {}), table.schema)
+        plain = dataclasses.replace(table.spec, compression="none")
+        inserts.write_steps(steps, inserts.pack_steps(page, table.schema, plain), table.schema)
         senders = page.runs["sender"].tolist()
     masses, awaited = getattr(table.selector, "masses", None), table.selector.awaited
     return {
@@ -109,11 +109,7 @@ class Traffic:
             np.concatenate(seen), np.concatenate([each[:-1] for each in seen]), self._width
         )
         runs, count = np.array(runs, RUN), sum(map(len, seen)) - len(seen)
-        columns = [
-            as_rows(array)
-            for name, nest in self.schema.parts.items()
-            for array in flatten(nest, parts[name], (count + len(runs) * (name == "obs"),))
-        ]
+        columns = as_columns(self.schema, parts)
         shuffled = np.split(self._stamp + rng.permutation(count), np.cumsum(runs["length"])[:-1])
         stamps = np.concatenate([np.sort(each) for each in shuffled])
         priorities = np.where(rng.random(count) < 0.3, np.nan, rng.exponential(2, count))

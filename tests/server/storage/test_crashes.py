@@ -2,16 +2,18 @@
 
 import asyncio
 import shutil
+import sys
 
 import pytest
 
+from replay_client import InvalidInputError
 from replay_server import Table
 from replay_server.core.records import Code
 from replay_server.storage import compactor, snapshot
 from replay_server.storage.files import read_records
 from tests.server.core import twin
 from tests.server.storage.inline import Traffic, contents, files, serve
-from tests.support import KINDS
+from tests.support import KINDS, raises_naming
 from tests.support.pace import cases
 
 
@@ -24,6 +26,7 @@ def stepwise(monkeypatch):
         await asyncio.sleep(0)
         return result
 
+    monkeypatch.setitem(sys.modules, "simplejpeg", None)  # which a shard never needs
     monkeypatch.setattr(asyncio, "to_thread", in_turn)
     monkeypatch.setattr("os.fsync", lambda file: None)
     monkeypatch.setattr(compactor, "_SNAPSHOT_AFTER", 12_000)
@@ -52,20 +55,20 @@ async def crash_after_every_few_requests(table, width, folder, seed):
 
 @pytest.mark.parametrize(("kind", "width"), cases(KINDS, twin.WIDTHS, quick=twin.EACH_ONCE))
 def test_a_crash_at_any_moment_loses_nothing(stepwise, tmp_path, kind, width):
-    capacity = 40 if width == twin.SMALL else 150
-    table = Table("t", kind, capacity)
+    capacity = 150 if width == twin.LARGE else 40
+    table = Table("t", kind, capacity, **twin.settings(width))
     seen = asyncio.run(crash_after_every_few_requests(table, width, tmp_path, capacity))
     assert seen >= {"snapshot.new", Code.ROWS}
 
 
-@pytest.mark.parametrize("kind", [pytest.param("uniform", marks=pytest.mark.slow), "prioritized"])
-def test_nor_does_one_among_journals_kept_as_blocks(stepwise, monkeypatch, tmp_path, kind):
+@pytest.mark.parametrize(("kind", "width"), [pytest.param("uniform", twin.VARIED, marks=pytest.mark.slow), ("prioritized", twin.LARGE)])
+def test_nor_does_one_among_journals_kept_as_blocks(stepwise, monkeypatch, tmp_path, kind, width):
     def every_other(self):
         return self._journal_start is not None and self._journal.generation % 2
 
     monkeypatch.setattr(compactor.Compactor, "_journal_is_mostly_rows", every_other)
-    table = Table("t", kind, 200)
-    seen = asyncio.run(crash_after_every_few_requests(table, twin.LARGE, tmp_path, 1))
+    table = Table("t", kind, 200, **twin.settings(width))
+    seen = asyncio.run(crash_after_every_few_requests(table, width, tmp_path, 1))
     assert seen >= {Code.ROWS, Code.INSERT}
 
 
@@ -91,5 +94,35 @@ def test_a_changed_capacity_is_taken_and_evicted_steps_stay_gone(stepwise, tmp_p
         async with serve(Table("t", kind, 1000, max_bytes=limit), tmp_path) as served:
             assert 0 < served.table.size < size
             assert len(files(tmp_path)) > 2
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("requests", [2, 40], ids=["a journal", "a snapshot"])
+def test_settings_that_the_stored_fields_do_not_fit_are_refused(stepwise, tmp_path, requests):
+    stored = twin.settings(twin.VARIED)
+
+    async def run():
+        async with serve(Table("t", **stored), tmp_path) as served:
+            traffic = Traffic(twin.VARIED, 0)
+            for _ in range(requests):
+                await traffic.act(served)
+                await asyncio.sleep(0)
+            held = contents(served.table)
+        before = files(tmp_path)
+        for change, facts in [
+            ({"jpeg": []}, ["camera", "jpeg"]),
+            ({"jpeg": ["obs.frame"]}, ["task", "jpeg"]),
+            ({"jpeg_quality": 50}, ["camera", 90, 50]),
+            ({"ragged": ["action"]}, ["action", "ragged"]),
+            ({"ragged": ["obs.absent"]}, ["obs.absent"]),
+        ]:
+            for salvage in (False, True):
+                with raises_naming(InvalidInputError, "stored", "nothing", *facts):
+                    async with serve(Table("t", **stored | change), tmp_path, salvage):
+                        pass
+                assert files(tmp_path) == before
+        async with serve(Table("t", ragged=["obs.frame.tokens"], **stored), tmp_path) as served:
+            assert contents(served.table) == held
 
     asyncio.run(run())

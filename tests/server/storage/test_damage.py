@@ -94,6 +94,14 @@ def test_damage_stops_the_start_and_a_salvage_keeps_what_is_sound(tmp_path, pref
     assert reopen("prioritized", tmp_path)["keys"] == salvaged["keys"]
 
 
+def test_a_salvage_keeps_the_values_that_sound_steps_share_with_lost_ones(tmp_path):
+    flip(file_named(lay_out("uniform", tmp_path), "rows"))
+    salvaged, whole = reopen("uniform", tmp_path, salvage=True), sound_files("uniform")[1]
+    assert len(whole["keys"]) / 2 < len(salvaged["keys"]) < len(whole["keys"])
+    assert_as_written("uniform", salvaged)
+    assert reopen("uniform", tmp_path)["bytes"] == salvaged["bytes"]
+
+
 def a_run_of_billions_of_steps(parts):
     np.frombuffer(parts[1], RUN)["length"][0] = 2**40
 

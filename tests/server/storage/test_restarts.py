@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from replay_client import Actor, Learner
+from replay_client.reading import read_pages
 from replay_common.limits import MIB
 from replay_server import Server, Table
 from tests.server.storage import mixture
 from tests.server.storage.mixture import TABLES, Mixture, contents, drawn_keys
-from tests.support import SEED, run_released
+from tests.support import KINDS, SEED, run_released
 from tests.support.shards import Shards
 
 TIGHT = 132 * MIB  # leaves the tables 19 MiB
@@ -59,6 +60,42 @@ def test_steps_evicted_for_another_table_stay_gone(tmp_path):
         shards.restart(0)
         with Actor(shards.addresses) as actor:
             assert [actor.info(table) for table in actor.tables()] == before
+
+
+def test_fields_of_any_size_share_the_memory_and_outlive_a_kill(tmp_path):
+    fields = {"ragged": ["obs.tokens"], "jpeg": ["obs.camera"]}
+    tables, rng = [Table(kind, kind, **fields) for kind in KINDS], np.random.default_rng(SEED)
+
+    def observations():
+        return {
+            "task": rng.choice(["", "fold the shirt", "plie la chemise à rayures"], 8),
+            "tokens": [rng.integers(9, size=n) for n in rng.choice([0, 1, 3, 8000], 8)],
+            "camera": np.full((8, 8, 8), rng.integers(3), np.uint8),
+        }
+
+    def held(learner, table):
+        pages = read_pages(learner, table, 0)
+        return learner.info(table), [[each.tolist() for each in p.steps.columns] for p in pages]
+
+    with Shards(tables, 1, tmp_path, memory=TIGHT) as shards, Actor(shards.addresses) as actor:
+        writers = [actor.writer(kind, num_envs=8, autoreset="next_step") for kind in KINDS]
+        for writer in writers:
+            writer.reset(observations())
+        for step in range(1, 96):  # which leaves episodes open
+            ended, actions = np.full(8, step % 10 == 0), [bytes(n) for n in range(8)]
+            for writer in writers:
+                writer.step(actions, observations(), np.zeros(8), ended, ended)
+            actor.flush()
+        with Learner(shards.addresses) as learner:
+            before = [held(learner, kind) for kind in KINDS]
+        shards.restart(0)
+        with Learner(shards.addresses) as learner:
+            for kind, (info, steps) in zip(KINDS, before, strict=True):
+                assert learner.info(kind) == info
+                same = held(learner, kind)[1] == steps  # too large for pytest to compare
+                assert same, kind
+    assert all(info.evicted for info, _ in before)
+    assert 17 * MIB < sum(info.bytes for info, _ in before) < 19.2 * MIB
 
 
 def test_what_the_release_wrote_with_doubled_chunks_opens_whole(tmp_path):
