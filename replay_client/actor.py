@@ -15,6 +15,7 @@ from replay_client.writing.vector_writer import AUTORESET_MODES, VectorWriter
 from replay_client.writing.writer import Writer
 from replay_common import limits
 from replay_common.errors import InvalidInputError
+from replay_common.nests import flatten
 from replay_common.schema import Schema
 
 
@@ -26,8 +27,7 @@ class Actor(Client[Outbox]):
         outbox = self._link(table)
         priority = NO_PRIORITY if priority is None else outbox.magnitude(priority)
         if outbox.copy_item is None:
-            infer = outbox.spec.field_types.infer
-            outbox.declaration.declare(False, lambda: Schema({"item": infer(item, "item")}))
+            outbox.declaration.declare(False, lambda: _proposal(outbox, item))
             assert outbox.copy_item is not None
         row: list[Any] = [outbox.bulk_id, 0, priority]
         outbox.copy_item(item, row)
@@ -86,3 +86,9 @@ class Actor(Client[Outbox]):
 
     def _new_link(self, session: Session[Outbox], cluster: Cluster, table: str) -> Outbox:
         return Outbox(session, cluster, table)
+
+
+def _proposal(outbox: Outbox, item: Any) -> Schema:
+    schema = Schema({"item": outbox.spec.field_types.infer(item, "item")})
+    flatten(schema.parts["item"], item)  # an item that is refused must fix no schema
+    return schema
