@@ -25,7 +25,7 @@ class Actor(Client[Outbox]):
     def insert(self, table: str, item: Any, priority: Any = None) -> None:
         """One item: arrays, scalars, text or bytes, nested in dicts, tuples or lists."""
         outbox = self._link(table)
-        priority = NO_PRIORITY if priority is None else outbox.magnitude(priority)
+        priority = NO_PRIORITY if priority is None else outbox.checked_priority(priority)
         if outbox.copy_item is None:
             outbox.declaration.declare(False, lambda: _proposal(outbox, item))
             assert outbox.copy_item is not None

@@ -31,9 +31,9 @@ _DOWN_SHARD_WAIT = 1.0  # seconds that each reading of statistics gives a shard 
 @dataclass(frozen=True)
 class Page:
     schema: Schema
-    start: int  # the first step's number on its shard; above what was asked if some were evicted
+    start: int  # the first step's position; above what was asked if some were evicted
     steps: Steps
-    end: int  # the number before which the last page will stop
+    end: int  # the position before which the last page will stop
 
     @property
     def nbytes(self) -> int:
@@ -41,7 +41,7 @@ class Page:
         return self.steps.count * self.schema.row_bytes + blob_bytes
 
     def positions(self) -> Array:
-        """Each step's number on its shard. A page is sorted by episode, so these may not rise."""
+        """Each step's position on its shard. A page is sorted by episode, so these may not rise."""
         stamps = self.steps.stamps
         return self.start + (np.arange(self.steps.count) if stamps is None else stamps)
 
@@ -52,7 +52,7 @@ class Page:
 
 
 def read_pages(client: Client[Any], table: str, shard: int, start: int = 0) -> Iterator[Page]:
-    """One shard's steps from number `start` on, as far as they had arrived at the first page."""
+    """One shard's steps from position `start` on, as far as they had arrived at the first page."""
     session = client._session
     cluster = session.cluster(session.deadline())
     plain = dataclasses.replace(table_spec(client, table), compression="none")

@@ -121,10 +121,6 @@ def as_rows(array: Array) -> Rows:
     return flat.reshape(len(array), flat.size // max(len(array), 1))
 
 
-def joined_rows(parts: list[bytes], count: int, row_bytes: int) -> Rows:
-    return np.frombuffer(b"".join(parts), np.uint8).reshape(count, row_bytes)
-
-
 def as_objects(values: list[Any]) -> Array:
     """`np.array` would make them fixed-width strings, and drop the zeros at their ends."""
     return np.fromiter(values, object, len(values))

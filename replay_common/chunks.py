@@ -14,8 +14,9 @@ MIN_ROW_BYTES = 2048  # below this, a Python object for each chunk costs more th
 MAX_CHUNK_ROWS = 16
 MAX_CHUNK_BYTES = MIB  # of a chunk with several rows
 
-# Longer chunks shrink better, but a draw must unpack all of each one that it touches.
-_CHUNK_BYTES = 43_000
+# Longer chunks shrink better, but a draw must unpack all of each one that it touches. So a chunk
+# is about six Atari frames, and has at most so many rows, though shards take longer ones.
+_CHUNK_BYTES, _CHUNK_ROWS = 43_000, 8
 # A draw sends whole chunks, so one that hardly shrinks costs more on the wire than its raw row.
 _WORTH_IT = 2 / 3
 
@@ -30,7 +31,7 @@ class Chunks:
 
 
 def rows_per_chunk(row_bytes: int) -> int:
-    return min(max(_CHUNK_BYTES // row_bytes, 1), 8)
+    return min(max(_CHUNK_BYTES // row_bytes, 1), _CHUNK_ROWS)
 
 
 def pack(rows: Rows, run_lengths: Sequence[int]) -> Chunks:

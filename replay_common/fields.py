@@ -20,6 +20,11 @@ Copier = Callable[[Any, Copies], None]  # checks a value, and appends its copies
 _STRUCT_CODES = {np.dtype(code).name: code for code in "?bhiqBHIQfd"}
 
 
+def is_reward(path: str) -> bool:
+    """Rewards are always plain float32, since shards add them up."""
+    return path.startswith("reward")
+
+
 @dataclass(frozen=True)
 class Field:
     """Numbers or bools of one shape. `lead` is the axes that a value has before that shape."""
@@ -41,7 +46,7 @@ class Field:
 
     @property
     def is_reward(self) -> bool:
-        return self.path.startswith("reward")
+        return is_reward(self.path)
 
     def count_rows(self, value: Any) -> int:
         """The length of a value's leading axis."""

@@ -14,7 +14,7 @@ import numpy as np
 from replay_common import limits
 from replay_common.arrays import RAGGED_ADVICE, Array, as_array, name_of
 from replay_common.errors import InvalidInputError
-from replay_common.fields import Copier, Field
+from replay_common.fields import Copier, Field, is_reward
 
 Key = str | int
 
@@ -123,7 +123,7 @@ def fixed_field(value: Any, path: str, batched: bool) -> Field:
     array = as_array(value, path)
     if batched and not array.ndim:
         raise InvalidInputError(f"{path}: expected a leading axis, got a scalar")
-    dtype = "float32" if path.startswith("reward") else name_of(array.dtype)
+    dtype = "float32" if is_reward(path) else name_of(array.dtype)
     return Field(path, dtype, array.shape[batched:])
 
 

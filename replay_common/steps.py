@@ -135,7 +135,7 @@ class Steps:
 
 
 @dataclass
-class PackedSteps:
+class ChunkedSteps:
     """Steps whose large fields are in `chunks`. Once read, their columns hold row numbers."""
 
     steps: Steps
@@ -173,7 +173,7 @@ class Insertion:
     sequence: int
     tally: int  # how many steps the sender has sent to all shards, up to the newest here
     truncated: list[int]  # the sender's names for episodes that end after these steps
-    packed: PackedSteps | None = None
+    packed: ChunkedSteps | None = None
     late: LatePriorities | None = None
 
 

@@ -7,6 +7,7 @@ holds just that. The empty blob is padding.
 import abc
 import itertools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,8 @@ from replay_common.chunks import Chunks
 from replay_common.errors import InvalidInputError
 from replay_common.fields import Copier, Field
 from replay_common.ragged import Ragged, is_bare
+
+_DTYPE_AND_AXES = operator.attrgetter("dtype", "ndim")
 
 
 class VariableField(Field, abc.ABC):
@@ -163,7 +166,7 @@ class RaggedField(VariableField):
     def to_blob(self, value: Any) -> bytes:
         is_row = type(value) is np.ndarray and value.ndim and value.shape[1:] == self.shape
         if is_row and value.dtype == dtype_named(self.dtype):  # the usual case, so it comes first
-            return bytes(value.tobytes())
+            return np.ndarray.tobytes(value)
         if isinstance(value, Ragged):
             if math.prod(value.lengths.shape) != 1:
                 raise InvalidInputError(f"{self.path}: expected one row, got {len(value):,}")
@@ -172,6 +175,10 @@ class RaggedField(VariableField):
 
     def _to_blobs(self, values: Any) -> list[bytes]:
         if not isinstance(values, Ragged):
+            if set(map(type, values)) == {np.ndarray} and not self.shape:
+                forms = set(map(_DTYPE_AND_AXES, values))
+                if forms == {(dtype_named(self.dtype), 1)}:  # as tokens come: no Python for each
+                    return list(map(np.ndarray.tobytes, values))
             return super()._to_blobs(values)
         data = np.ascontiguousarray(self._entries(values.values)).reshape(-1).view(np.uint8).data
         edges = (as_array(values.offsets, self.path) * self._entry_bytes).tolist()

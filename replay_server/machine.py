@@ -18,6 +18,10 @@ _QUIET_PORTS = range(20_000, 32_000)  # below the ports that outgoing connection
 _SEARCH_ATTEMPTS = 100
 
 
+class PortTakenError(ReplayError):
+    pass
+
+
 def memory_limit() -> int:
     """The machine's memory, or less if a control group above this process says so."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
@@ -70,7 +74,7 @@ def listening(host: str, port: int) -> Iterator[list[socket.socket]]:
                 listeners.append(stack.enter_context(listener))
             except OSError as error:
                 if error.errno == errno.EADDRINUSE:
-                    raise ReplayError(
+                    raise PortTakenError(
                         f"port {port} is taken: something on {host} has it in use already. "
                         f"Stop that, or choose another port"
                     ) from None

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Self, get_args
 
-from replay_client import TLS, InvalidInputError, ReplayError
+from replay_client import TLS, InvalidInputError
 from replay_client.session.session import addresses_in_use
 from replay_common import limits
 from replay_common.addresses import join_address, parse_addresses, split_address
@@ -122,8 +122,8 @@ class Server:
                 try:
                     launch(secrets.token_hex(8), dict(enumerate(ports)), shards)
                     break
-                except ReplayError as error:
-                    if port or attempt == _PORT_ATTEMPTS or "is taken" not in str(error):
+                except machine.PortTakenError:
+                    if port or attempt == _PORT_ATTEMPTS:
                         raise
         self.address: str = self.addresses[shard_index or 0]
         # At exit, a negative priority runs after clients have flushed and children have ended.

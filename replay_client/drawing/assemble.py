@@ -49,7 +49,7 @@ def nested(drawn: Drawn, choice: Choice, batches: int | None) -> list[Any]:
     """The data of each batch; or with None, of the only draw, without a batch axis."""
     drawn.unpack()
     nests, fields = choice.nests, drawn.schema.fields
-    columns: dict[str, list[Any]] = {name: [] for name in nests}  # some may have no fields
+    columns: dict[str, list[Any]] = {name: [] for name in choice.fieldless}
     for (name, number), values in _decoded(drawn, batches).items():
         if batches is None:
             values = [values[0, ...].copy() if number is None else fields[number].only(values)]

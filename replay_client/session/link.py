@@ -51,7 +51,7 @@ class TableLink(abc.ABC):
         self.session.check()
 
     def _take_unsent(self, closing: bool) -> list[Any]:
-        """For the worker's jobs. Entries that come after the closing are never taken."""
+        """For the worker's jobs. Pool that come after the closing are never taken."""
         if self._closed:
             return []
         self._closed = closing  # before the copy, so that a caller who misses it sees the flag

@@ -7,7 +7,7 @@ import numpy as np
 
 from replay_client.session.shard import log
 from replay_client.writing.outbox import Outbox
-from replay_client.writing.pieces import spans
+from replay_client.writing.request_size import spans
 from replay_client.writing.writer import endings
 from replay_common import limits
 from replay_common.arrays import Array, as_array, as_rows

@@ -12,7 +12,7 @@ from replay_client.session.deadline import Deadline
 from replay_client.session.interrupts import off_main_thread
 from replay_client.session.shard import Shard
 from replay_client.session.stream import Request, Stream
-from replay_client.writing.pieces import pieces
+from replay_client.writing.request_size import split_requests
 from replay_common.arrays import Array
 from replay_common.errors import ReplayError
 from replay_common.schema import Schema
@@ -59,7 +59,7 @@ class Dealer:
 
     def send(self, steps: Steps | None, late: LatePriorities | None, truncated: list[int]) -> None:
         """Sends steps, which must have stamps, and then truncates the episodes with these names."""
-        *earlier, last = [None] if steps is None else pieces(steps, self._schema)
+        *earlier, last = [None] if steps is None else split_requests(steps, self._schema)
         for piece in earlier:
             self._send_piece(piece, late, [])
         self._send_piece(last, late, truncated)

@@ -15,7 +15,7 @@ from replay_client.session.stream import refusal_error
 from replay_client.writing.builder import CLOSE, EVENT, Apply, BulkBuilder, Entry, StepBuilder
 from replay_client.writing.dealer import Dealer
 from replay_client.writing.declaration import Declaration
-from replay_client.writing.pieces import BlobScale, chunk_rows, request_steps
+from replay_client.writing.request_size import BlobScale, chunk_rows, request_steps
 from replay_client.writing.stamper import Stamper
 from replay_common import limits
 from replay_common.arrays import Array
@@ -89,7 +89,7 @@ class Outbox(TableLink):
             limits.within(what, steps + sum(self._lagging.values()), limits.MAX_AWAITED_STEPS)
             self._lagging[writer] = steps
 
-    def magnitude(self, priority: object) -> float:
+    def checked_priority(self, priority: object) -> float:
         if type(priority) is float and abs(priority) <= self.spec.max_priority:
             return abs(priority)
         return float(checked_priorities(priority, None, "step", self.spec.max_priority)[0])

@@ -65,7 +65,7 @@ class SingleWriter(Writer):
             ending = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
         else:
             ending = int(endings(terminated, truncated, ()))
-        priority = NO_PRIORITY if priority is None else outbox.magnitude(priority)
+        priority = NO_PRIORITY if priority is None else outbox.checked_priority(priority)
         if self._schema is None:
             self._first_step(action, obs, reward, extras)
         row: list[Any] = [self._builder_id, ending, priority]

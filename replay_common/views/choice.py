@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from replay_common import limits
 from replay_common.drawn import Label, Outputs
 from replay_common.errors import InvalidInputError
-from replay_common.nests import Nest, pruned
+from replay_common.nests import Nest, fields_of, pruned
 from replay_common.paths import check_paths, dotted, is_named
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
@@ -39,7 +39,7 @@ class Choice:
 
     @functools.cached_property
     def nests(self) -> dict[str, Nest]:
-        """How each key of a batch's data is nested, if it has any stored field that was chosen."""
+        """How each key of a batch's data is nested, if it may be there."""
         nests = {}
         for name, part in _parts(self.view, self.schema).items():
             nest, numbers = self.schema.parts[part], self.schema.numbers[part]
@@ -48,6 +48,11 @@ class Choice:
             elif kept := pruned(nest, ((name, number) in self.labels for number in numbers)):
                 nests[name] = kept
         return nests
+
+    @functools.cached_property
+    def fieldless(self) -> list[str]:
+        """The keys, such as one for `extras={}`, that have no output and are there all the same."""
+        return [name for name, nest in self.nests.items() if not any(fields_of(nest))]
 
     @functools.cached_property
     def step(self) -> StepBytes:

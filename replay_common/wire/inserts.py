@@ -14,9 +14,9 @@ from replay_common.steps import (
     RUN,
     TERMINATED,
     TRUNCATED,
+    ChunkedSteps,
     Insertion,
     LatePriorities,
-    PackedSteps,
     Steps,
     rows_by_run,
 )
@@ -32,16 +32,16 @@ _RUN_TENSORS = {
 _MAX_STEP_NUMBER = 1 << 62
 
 
-def pack_steps(steps: Steps, schema: Schema, spec: TableSpec) -> PackedSteps:
+def pack_steps(steps: Steps, schema: Schema, spec: TableSpec) -> ChunkedSteps:
     packed = {}
     lengths = [rows_by_run(steps.runs, steps.count, is_obs) for is_obs in (False, True)]
     for number, (field, rows) in enumerate(zip(schema.fields, steps.columns, strict=True)):
         if chunks := spec.codec(field).pack(rows, lengths[number < schema.obs_fields]):
             packed[number] = chunks
-    return PackedSteps(steps, packed)
+    return ChunkedSteps(steps, packed)
 
 
-def write_steps(message: pb.Steps, packed: PackedSteps, schema: Schema) -> None:
+def write_steps(message: pb.Steps, packed: ChunkedSteps, schema: Schema) -> None:
     steps = packed.steps
     message.count = steps.count
     for number, rows in enumerate(steps.columns):
@@ -65,7 +65,7 @@ def write_steps(message: pb.Steps, packed: PackedSteps, schema: Schema) -> None:
 
 def read_steps(
     message: pb.Steps, schema: Schema, spec: TableSpec, sender: int, *, trusted: bool = False
-) -> PackedSteps:
+) -> ChunkedSteps:
     """`trusted` steps come from the shard's own checksummed files, and were checked before."""
     count = limits.whole_number("steps in one request", message.count, 1, limits.MAX_REQUEST_STEPS)
     if message.HasField("runs") != schema.episodic:
@@ -105,7 +105,7 @@ def read_steps(
             steps.priorities[missing.view(np.uint8) != 0] = np.nan
     if message.HasField("stamps"):
         steps.stamps = _read_stamps(message.stamps, count, runs)
-    return PackedSteps(steps, packed)
+    return ChunkedSteps(steps, packed)
 
 
 def _read_column(column: pb.Column, field: Field, rows: int) -> Rows | Chunks:

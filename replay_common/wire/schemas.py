@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from replay_common import limits
 from replay_common.arrays import ITEM_SIZES
 from replay_common.errors import InvalidInputError
-from replay_common.fields import Field
+from replay_common.fields import Field, is_reward
 from replay_common.nests import Branch, Key, Nest, child_path
 from replay_common.pictures import PictureField
 from replay_common.schema import Schema
@@ -108,7 +108,7 @@ def _read_nest(message: pb.Nest, path: str, most: int, depth: int, nodes: Iterat
 def _read_field(message: pb.Nest, path: str) -> Field:
     if message.kind in (pb.Nest.TEXT, pb.Nest.BYTES):
         return TextField(path) if message.kind == pb.Nest.TEXT else BytesField(path)
-    allowed = ["float32"] if path.startswith("reward") else list(ITEM_SIZES)
+    allowed = ["float32"] if is_reward(path) else list(ITEM_SIZES)
     if message.dtype not in allowed:
         raise InvalidInputError(f"{path}: dtype {message.dtype[:20]!r} is not in {allowed}")
     limits.within(f"{path}: axes", len(message.shape), limits.MAX_AXES)

@@ -7,6 +7,7 @@ from replay_server.core.select.prioritized import Prioritized
 from replay_server.core.select.selector import Selector
 from replay_server.core.select.uniform import Uniform
 
+# `Prioritized` needs each request's steps stored at once, as `Direct` does.
 PARTS: dict[str, tuple[type[Intake], type[Selector]]] = {
     "uniform": (Direct, Uniform),
     "prioritized": (Direct, Prioritized),

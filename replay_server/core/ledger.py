@@ -44,7 +44,7 @@ class Ledger(Counts):
 
     @property
     def credited(self) -> list[int]:
-        """The draws since the ratio began, plus those that it would have asked for until then."""
+        """The draws that count against the ratio. Inserts from before it count as fully drawn."""
         ratio, origin = self._ratio, self.origin
         if not any(origin.inserted):
             return self.sampled

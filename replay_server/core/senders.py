@@ -18,7 +18,9 @@ class Senders:
         if not 0 < sequence <= self.sequences.get(sender, 0):
             return False
         if any(who == sender and before < sequence < after for who, before, after in self.gaps):
-            raise InvalidInputError("the shard refused them, as for a full disk, before a restart")
+            raise InvalidInputError(
+                "the shard refused them before it restarted, perhaps because its disk was full"
+            )
         return True
 
     def applied(self, sender: int, sequence: int) -> None:

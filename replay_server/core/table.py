@@ -12,7 +12,7 @@ from replay_common.draws import step_view
 from replay_common.errors import InvalidInputError
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
-from replay_common.steps import Insertion, Name, PackedSteps, Steps, names_of
+from replay_common.steps import ChunkedSteps, Insertion, Name, Steps, names_of
 from replay_common.views.choice import only
 from replay_common.views.view import Reader, View
 from replay_server.core.intake.direct import Direct
@@ -32,6 +32,7 @@ from replay_server.core.records import (
 from replay_server.core.select.indexes import INDEX_BYTES, Index, Indexes
 from replay_server.core.senders import Senders
 from replay_server.core.store.chosen import ChosenReader
+from replay_server.core.store.columns import BlobColumn
 from replay_server.core.store.episodes import EpisodeStore
 from replay_server.core.store.memory import Heap
 from replay_server.core.store.ring import MAX_SLOTS, Ring
@@ -100,7 +101,7 @@ class TableShard:
 
     # Writing.
 
-    def check_room(self, packed: PackedSteps) -> None:
+    def check_room(self, packed: ChunkedSteps) -> None:
         """Refuses steps for which no eviction could make room."""
         if self.schema.varying:
             largest = packed.largest_values(self.schema.varying)
@@ -213,11 +214,16 @@ class TableShard:
             self.indexes.evicted(slots)
 
     def trim(self, max_bytes: int) -> bool:
-        """Evicts until the table fits, or only what the intake spares is left. Whether any went."""
+        """Evicts until the table fits, but keeps the steps that the intake spares.
+
+        Returns whether it evicted any.
+        """
         ring, tail, spared = self.ring, self.ring.tail, self.intake.spared_steps
         while (held := self.footprint) > max_bytes and len(ring) > spared:
             by_mean = min(len(ring) * (held - max_bytes) // held + 1, len(ring))
-            excess = self.store.steps_within(ring.tail, ring.tail + by_mean, held - max_bytes)
+            excess = self.store.steps_within(
+                ring.tail, ring.tail + by_mean, held - max_bytes, BlobColumn.shares
+            )
             self.evict_to(min(ring.tail + excess, ring.head - spared))
         ring.release_unused()
         self._note_heap()
@@ -273,7 +279,7 @@ class TableShard:
     # Saving and loading.
 
     def save(self) -> Iterator[Encoded]:
-        """The records of all that may change, apart from the counters and what each step has."""
+        """Records of the senders, selector and intake. Counters, rows and masses go separately."""
         lists = self.senders.sequences.items(), self.intake.open_episodes, self.senders.gaps
         yield Code.SENDERS, list(map(encode_tuples, lists))
         yield from self.selector.save()

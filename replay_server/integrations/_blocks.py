@@ -15,7 +15,7 @@ from replay_common.steps import Name, Steps, names_of
 _ENOUGH_BYTES, _ENOUGH_STEPS = 3 * MIB, 16_384
 
 
-class Block(NamedTuple):
+class TransitionRows(NamedTuple):
     """Consecutive transitions. Every array has a row for each."""
 
     ages: Array  # 1 for the table's newest transition
@@ -26,7 +26,7 @@ class Block(NamedTuple):
     rest: list[Rows]
 
 
-def blocks_of(pages: Iterable[Page]) -> Iterator[Block]:
+def blocks_of(pages: Iterable[Page]) -> Iterator[TransitionRows]:
     open_episodes: dict[Name, int] = {}  # the numbers of open episodes
     unused = itertools.count()
     for group in _grouped(pages):
@@ -44,7 +44,7 @@ def blocks_of(pages: Iterable[Page]) -> Iterator[Block]:
         endings[np.cumsum(lengths) - 1] = steps.runs["ending"]
         runs = np.repeat(np.arange(len(lengths)), lengths)[order]
         seen = order + runs  # each run has one observation more than steps
-        yield Block(
+        yield TransitionRows(
             ages[order],
             np.array(numbers, np.int64)[runs],
             endings[order],

@@ -17,14 +17,14 @@ from replay_common.fields import Field
 from replay_common.schema import Schema
 from replay_common.steps import RUN, Steps
 from replay_common.unpacking import unpack
-from replay_server.integrations._blocks import Block
+from replay_server.integrations._blocks import TransitionRows
 
 _Saved = (
     bytes | tuple[list[bytes], list[int]]
 )  # a column: its bytes, or chunks and the rows in each
 
 
-def save(blocks: Iterable[Block], schema: Schema) -> Iterator[dict[str, Any]]:
+def save(blocks: Iterable[TransitionRows], schema: Schema) -> Iterator[dict[str, Any]]:
     obs_fields, begun = schema.fields[: schema.obs_fields], 0  # episodes so far
     for block in blocks:
         episodes, firsts, lengths = np.unique(block.episodes, return_index=True, return_counts=True)

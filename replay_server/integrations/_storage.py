@@ -15,7 +15,7 @@ from replay_common.kinds import Traits
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
 from replay_server import Server, Table
-from replay_server.integrations._blocks import Block, blocks_of
+from replay_server.integrations._blocks import TransitionRows, blocks_of
 
 log = logging.getLogger("replay_server")
 
@@ -43,7 +43,7 @@ class BufferStorage:
         # Not at exit, where the clients and the server close themselves.
         weakref.finalize(self, _close_dropped, resources).atexit = False
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[TransitionRows]:
         """All that a one-shard table holds, oldest first."""
         self.actor.flush()
         return blocks_of(read_pages(self.learner, self._table, shard=0))

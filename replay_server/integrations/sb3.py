@@ -17,7 +17,7 @@ with needs_extra("sb3"):
     from stable_baselines3.common.vec_env import VecNormalize
 
 from replay_server.integrations import buffer
-from replay_server.integrations._blocks import Block
+from replay_server.integrations._blocks import TransitionRows
 
 __all__ = ["ReplayBuffer"]
 
@@ -132,12 +132,14 @@ class ReplayBuffer(buffer.ReplayBuffer, buffers.ReplayBuffer):
     def timeouts(self) -> Any:
         return _read_only((self._endings == TRUNCATED).astype(np.float32))
 
-    def _observations(self, pick: Callable[[Block], list[Rows]]) -> Any:
+    def _observations(self, pick: Callable[[TransitionRows], list[Rows]]) -> Any:
         rings = self._rings(list(fields_of(self._obs)), pick)
         shaped = (ring if ring.ndim > 2 else ring[..., None] for ring in rings)
         return unflatten(self._obs, shaped)
 
-    def _rings(self, fields: list[Field], pick: Callable[[Block], list[Rows]]) -> list[Array]:
+    def _rings(
+        self, fields: list[Field], pick: Callable[[TransitionRows], list[Rows]]
+    ) -> list[Array]:
         """[buffer_size, n_envs, *shape] for each field, with zeros where nothing was added."""
         if self._address is not None or self._autoreset == "next_step":
             raise AttributeError(

@@ -10,11 +10,13 @@ from pathlib import Path
 
 from replay_common.errors import InvalidInputError, ReplayError
 from replay_server.config import ShardConfig
+from replay_server.machine import PortTakenError
 
 log = logging.getLogger("replay_server")
 
-# The first line that a shard prints is one of these, and then what went wrong.
-READY, INVALID, FAILED = "ready", "invalid ", "failed "
+# A shard prints READY, or else the name of one of these errors, a space, and what went wrong.
+READY = "ready"
+ERRORS = {each.__name__: each for each in (InvalidInputError, PortTakenError, ReplayError)}
 
 _STOP_WAIT = 8.0  # seconds; Docker kills after 10
 _RESTART_ATTEMPTS = 5
@@ -44,10 +46,11 @@ class ShardProcess:
                 return
             report = (line + stdout.read()).strip()
         status = self.process.wait()
-        if report.startswith(INVALID):
-            raise InvalidInputError(report.removeprefix(INVALID))
+        name, _, reason = report.partition(" ")
+        if name in ERRORS:
+            raise ERRORS[name](reason)
         ended = f"shard {self.config.index} ended with status {status} before it served"
-        raise ReplayError(report.removeprefix(FAILED) or ended)
+        raise ReplayError(report or ended)
 
 
 def _environment() -> dict[str, str]:

@@ -14,10 +14,10 @@ import sys
 import threading
 import time
 
-from replay_common.errors import InvalidInputError, ReplayError
+from replay_common.errors import ReplayError
 from replay_server.config import ShardConfig
 from replay_server.core.store.memory import keep_freed_memory
-from replay_server.process.launcher import FAILED, INVALID, READY
+from replay_server.process.launcher import ERRORS, READY
 from replay_server.rpc.serving import serving
 
 
@@ -49,7 +49,8 @@ def main() -> int:
     try:
         asyncio.run(_run(config))
     except ReplayError as error:
-        print(f"{INVALID if isinstance(error, InvalidInputError) else FAILED}{error}", flush=True)
+        name = next(name for name, kind in ERRORS.items() if isinstance(error, kind))
+        print(name, error, flush=True)
         return 1
     return 0
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from replay_common import limits
 from replay_common.addresses import join_address
-from replay_common.errors import ReplayError
 from replay_common.tls import read_pems
 from replay_server.config import ShardConfig, spec_of
 from replay_server.core.table import TableShard
+from replay_server.machine import PortTakenError
 from replay_server.rpc.connections import MAX_CALLS, ConnectionLimits
 from replay_server.rpc.gossip import Gossip
 from replay_server.rpc.handlers import Handlers
@@ -104,4 +104,4 @@ def _listen(server: grpc.aio.Server, config: ShardConfig) -> None:
         credentials = grpc.ssl_server_credentials([(key, cert)], ca if mutual else None, mutual)
         server.add_secure_port(address, credentials)
     except RuntimeError:
-        raise ReplayError(f"port {config.port} is taken: can't listen on {address}") from None
+        raise PortTakenError(f"port {config.port} is taken: can't listen on {address}") from None

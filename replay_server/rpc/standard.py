@@ -1,4 +1,7 @@
-"""gRPC's standard health and reflection services."""
+"""gRPC's standard health and reflection services.
+
+The libraries that offer them would narrow the range of protobuf versions that users can have.
+"""
 
 import asyncio
 import contextlib
@@ -115,11 +118,13 @@ class _Reflection:
                 return
             case "file_by_filename":
                 file = self._pool.FindFileByName(request.file_by_filename)
-            case _:
+            case "file_containing_symbol":
                 symbol = request.file_containing_symbol
                 service = symbol.rpartition(".")[0]  # the pool doesn't look methods up
                 is_method = service in (SERVICE.full_name, HEALTH)
                 file = self._pool.FindFileContainingSymbol(service if is_method else symbol)
+            case question:  # such as for an extension, of which there are none
+                raise KeyError(question)
         response.files.file_descriptor_proto.append(file.serialized_pb)
 
 

@@ -42,7 +42,7 @@ class Absence:
 
     def _give_up(self, sender: int, searches_when_it_left: int) -> None:
         del self._timers[sender]
-        # A sender that is gone opens no episode, so one search serves all that left before it.
+        # Reuse the last search if it ran after this sender left, since it can't have written since.
         if self._searches == searches_when_it_left:
             self._unfinished, self._searches = self._table.unfinished_senders(), self._searches + 1
         if sender in self._unfinished:

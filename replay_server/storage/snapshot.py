@@ -16,6 +16,7 @@ from typing import IO
 
 from replay_common.limits import MIB
 from replay_server.core.records import Code, Encoded
+from replay_server.core.store.columns import BlobColumn
 from replay_server.core.table import TableShard
 from replay_server.storage import layout
 from replay_server.storage.changes import AppendRows, SetCounters, SetLedger, SetSchema
@@ -95,7 +96,9 @@ class SnapshotWriter:
             steps = max(_SLICE_BYTES * table.size // table.store.bytes, 1)  # in one slice
             slices = min(_STEPS_OF_EACH * len(table.store.open) // steps + 1, _BLOCK_SLICES)
             stop, room = min(start + slices * steps, end), room - slices
-            stop = start + table.store.steps_within(start, stop, 2 * slices * _SLICE_BYTES)
+            stop = start + table.store.steps_within(
+                start, stop, 2 * slices * _SLICE_BYTES, BlobColumn.first_sizes
+            )
             yield AppendRows(start, table.store.read(start, stop)).record(table)
             start = stop
         self.snapshot.blocks[name] = min(start, end)

@@ -32,7 +32,9 @@ class Selector(abc.ABC):
     """Gives each step its mass. A step's chance is its mass over that of all drawable steps."""
 
     slot_bytes = 0
-    fixed_settings: tuple[str, ...] = ()  # those that what it saves depends on
+    fixed_settings: tuple[
+        str, ...
+    ] = ()  # a restart can't change these: saved masses depend on them
 
     def __init__(self, spec: TableSpec, ring: Ring) -> None:
         self._spec, self._ring = spec, ring

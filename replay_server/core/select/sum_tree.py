@@ -15,6 +15,7 @@ _ONES = np.ones(FAN_OUT)
 # Touched leaves wait until a draw needs the sums, or until there are this many.
 _MOST_TOUCHED = 32_768
 _LEAVES_PER_TOUCH = 64  # what one more array in that list counts as
+_WORTH_THINNING = 512  # nodes: fewer are quicker to add up twice
 _RETRY_FACTOR = 0.618  # moves a point far from its edge, and onto no round number
 
 
@@ -102,7 +103,7 @@ class SumTree:
         self._touched, self._touched_leaves = [], 0
         for level, sums in enumerate(self._levels):
             nodes = nodes // FAN_OUT
-            if len(nodes) > 512:  # inserts touch neighbours; other repeats do no harm
+            if len(nodes) > _WORTH_THINNING:  # drop the repeats of a node, as inserts leave them
                 nodes = np.append(nodes[:-1][nodes[1:] != nodes[:-1]], nodes[-1])
             sums[nodes] = self._children(level, nodes) @ _ONES
         np.add.accumulate(self._levels[-1], out=self._running[1:])

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from replay_common.arrays import Array
+from replay_common.arrays import Array, as_objects, sizes_of
 from replay_common.chunks import Chunks
 from replay_common.codecs import Blobs, Codec, Compressed, Plain
 from replay_server.core.records import Buffers
-from replay_server.core.store.entries import Entries
+from replay_server.core.store.pool import Pool
 from replay_server.core.store.ring import Ring
 
 _ROW_BITS = 4
 _ROW_MASK = (1 << _ROW_BITS) - 1
+_CHUNK = {"blob": object, "size": np.int32, "rows": np.uint8, "owned": np.int32}
 
 
 class Column:
@@ -66,7 +67,7 @@ class ChunkColumn(Column):
 
     def __init__(self, codec: Codec, ring: Ring) -> None:
         self.cells = ring.column(np.int64)
-        self._chunks = Entries(blob=object, size=np.int32, rows=np.uint8, owned=np.int32)
+        self._chunks = Pool(**_CHUNK)
 
     def take_in(self, cells: Array, chunks: Chunks | None) -> Array:
         assert chunks is not None
@@ -98,7 +99,7 @@ class ChunkColumn(Column):
         )
 
     def share(self, cells: Array) -> None:
-        np.add.at(self._chunks["owned"], cells[cells != 0] >> _ROW_BITS, 1)
+        np.add.at(self._chunks["owned"], cells[cells != 0] >> _ROW_BITS, np.int32(1))
 
     def release(self, cells: Array) -> None:
         table = self._chunks
@@ -150,33 +151,30 @@ class ChunkColumn(Column):
 class BlobColumn(ChunkColumn):
     """Each chunk is one value, which is kept once however many cells have it."""
 
-    overhead = 180  # with its place in `_by_digest`
+    overhead = 190  # with its digest, and its place in `_by_digest`
 
     def __init__(self, codec: Codec, ring: Ring) -> None:
         super().__init__(codec, ring)
+        self._chunks = Pool(**_CHUNK, digest=np.uint64)
         self._by_digest: dict[int, int] = {}
 
     def take_in(self, cells: Array, chunks: Chunks | None) -> Array:
         assert chunks is not None
-        table, numbers = self._chunks, [0]
-        spare = table.allocate(len(chunks.blobs)).tolist()[::-1]
-        blobs, new, sizes = table["blob"], [], []
-        for blob in chunks.blobs:
-            number = self._by_digest.setdefault(xxh3_64_intdigest(blob), spare[-1]) if blob else 0
-            if blob and blobs[number] != blob:
-                new.append(number := spare.pop())
-                blobs[number] = blob
-                sizes.append(len(blob))
-            numbers.append(number)
-        table["size"][new], table["rows"][new] = sizes, 1
-        self.chunk_bytes += sum(sizes) + len(new) * self.overhead
-        table.free(np.array(spare, np.int64))
-        stored: Array = np.array(numbers)[cells] << _ROW_BITS
+        table, blobs = self._chunks, as_objects(chunks.blobs)
+        digests, fresh = list(map(xxh3_64_intdigest, chunks.blobs)), table.allocate(len(blobs))
+        table["blob"][fresh], table["digest"][fresh] = blobs, digests
+        table["size"][fresh], table["rows"][fresh] = sizes_of(chunks.blobs), 1
+        found = np.fromiter(map(self._by_digest.setdefault, digests, fresh.tolist()), np.int64)
+        held = found != fresh
+        held[held] = table["blob"][found[held]] == blobs[held]  # or only the digests are equal
+        self.chunk_bytes += int((table["size"][fresh[~held]] + np.int64(self.overhead)).sum())
+        table.free(fresh[held])
+        stored: Array = np.append(0, np.where(held, found, fresh))[cells] << _ROW_BITS
         self.share(stored)
         return stored
 
     def _free(self, numbers: Array) -> None:
-        digests = map(xxh3_64_intdigest, self._chunks["blob"][numbers].tolist())
+        digests = self._chunks["digest"][numbers].tolist()
         for digest, number in zip(digests, numbers.tolist(), strict=True):
             if self._by_digest.get(digest) == number:  # or another value has the same digest
                 del self._by_digest[digest]
@@ -192,6 +190,12 @@ class BlobColumn(ChunkColumn):
 
     def sizes(self, cells: Array) -> Array:
         sizes: Array = self._chunks["size"][cells >> _ROW_BITS]
+        return sizes
+
+    def first_sizes(self, cells: Array) -> Array:
+        """The same, but 0 where a value has appeared before."""
+        sizes, firsts = np.zeros(len(cells), np.int64), np.unique(cells, return_index=True)[1]
+        sizes[firsts] = self.sizes(cells[firsts])
         return sizes
 
     def shares(self, cells: Array) -> Array:

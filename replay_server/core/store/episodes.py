@@ -11,7 +11,7 @@ from replay_common.settings import TableSpec
 from replay_common.steps import RUN, TERMINATED, TRUNCATED, Name, Steps, names_of
 from replay_common.views.view import Reader
 from replay_server.core.store import links
-from replay_server.core.store.entries import Entries
+from replay_server.core.store.pool import Pool
 from replay_server.core.store.ring import Ring
 from replay_server.core.store.store import Break, Store
 
@@ -35,7 +35,7 @@ class EpisodeStore(Store, Reader):
             f"obs{number}": (column.cells.dtype, column.cells.shape[1:])
             for number, column in enumerate(self.columns[: schema.obs_fields])
         }
-        self.entries = Entries(
+        self.entries = Pool(
             sender=np.uint64,
             name=np.uint64,
             first=np.int64,  # the number of the oldest step held

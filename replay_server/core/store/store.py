@@ -1,6 +1,6 @@
 """The rows of every field, oldest out first."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from replay_common.chunks import Chunks
 from replay_common.drawn import Label, Outputs
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
-from replay_common.steps import RUN, Name, PackedSteps, Steps
+from replay_common.steps import RUN, ChunkedSteps, Name, Steps
 from replay_server.core.records import Buffers
 from replay_server.core.store.columns import COLUMNS, BlobColumn
 from replay_server.core.store.ring import Ring
@@ -77,16 +77,17 @@ class Store:
         cells = [self.ring.read(column.cells, start, stop) for column in self.columns]
         return Steps(stop - start, [], cells)
 
-    def steps_within(self, start: int, stop: int, room: float, repeats: bool = False) -> int:
-        """How many of these steps, from the first, have values of at most `room` bytes: 1 or more.
+    def steps_within(
+        self, start: int, stop: int, room: int, measure: Callable[[BlobColumn, Array], Array]
+    ) -> int:
+        """How many of these steps, from the first, have at most `room` bytes of blobs: 1 or more.
 
-        Only fields that vary in size count. A value that steps share is split among them, unless
-        all its `repeats` are to count.
+        `measure` is a method of `BlobColumn`, and decides how a value that steps share counts.
         """
         if not self._varying:
             return stop - start
         slots = self.ring.slots_between(start, stop)
-        sizes = [(c.sizes if repeats else c.shares)(c.cells[slots]) for c in self._varying]
+        sizes = [measure(column, column.cells[slots]) for column in self._varying]
         return max(int(np.sum(sizes, axis=0).cumsum().searchsorted(room, "right")), 1)
 
     def rows(self, part: str, addresses: Array, numbers: Iterable[int] | None = None) -> Outputs:
@@ -95,7 +96,7 @@ class Store:
             for number in (self.schema.numbers.get(part, ()) if numbers is None else numbers)
         }
 
-    def take_in(self, packed: PackedSteps) -> Steps:
+    def take_in(self, packed: ChunkedSteps) -> Steps:
         """Keeps the chunks. The steps that it returns must be appended, or released."""
         steps, chunks = packed.steps, packed.chunks
         pairs = enumerate(zip(self.columns, steps.columns, strict=True))
@@ -110,11 +111,11 @@ class Store:
                 self.columns[number].share(but.columns[number])
             self.columns[number].release(cells)
 
-    def hand_out(self, steps: Steps) -> PackedSteps:
+    def hand_out(self, steps: Steps) -> ChunkedSteps:
         """The reverse of `take_in`, though the store still holds the steps."""
         outputs: Outputs = {("", number): cells for number, cells in enumerate(steps.columns)}
         chunks = self.hand_out_drawn(outputs)
-        return PackedSteps(steps.with_columns(list(outputs.values())), chunks)
+        return ChunkedSteps(steps.with_columns(list(outputs.values())), chunks)
 
     def hand_out_drawn(self, outputs: Outputs) -> dict[int, Chunks]:
         """The chunks that these cells need, each once. Changes the cells to refer to them."""
@@ -131,7 +132,7 @@ class Store:
         return found
 
     def merge_copies(self, steps: Steps) -> None:
-        """Call this before appending a slice of a snapshot, which may repeat the last's chunks."""
+        """A snapshot's slices can share a chunk. Call this on each, to keep it only once."""
         earlier = self._slots_before(steps)
         for number, cells in enumerate(steps.columns):
             self.columns[number].merge_copies(cells, steps.first_rows(number), earlier)
@@ -143,7 +144,7 @@ class Store:
             buffers += column.encode(cells)
         return buffers
 
-    def decode(self, buffers: Buffers) -> tuple[int, PackedSteps]:
+    def decode(self, buffers: Buffers) -> tuple[int, ChunkedSteps]:
         remaining, split = iter(buffers), self.schema.obs_fields
         position, count = np.frombuffer(next(remaining), "<u8").tolist()
         runs, stamps = np.frombuffer(next(remaining), RUN), np.frombuffer(next(remaining), "<i8")
@@ -157,7 +158,9 @@ class Store:
         cells = [cells for cells, _ in fields]
         steps = Steps(count, cells[:split], cells[split:])
         steps.runs, steps.stamps = runs if len(runs) else None, stamps if len(stamps) else None
-        return position, PackedSteps(steps, {n: each for n, (_, each) in enumerate(fields) if each})
+        return position, ChunkedSteps(
+            steps, {n: each for n, (_, each) in enumerate(fields) if each}
+        )
 
     def _slots_before(self, steps: Steps) -> Array:
         """For each run, the slot of the step that it follows, or 0. Items make one run."""

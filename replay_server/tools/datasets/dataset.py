@@ -10,7 +10,7 @@ from replay_common.errors import InvalidInputError, ReplayError
 
 
 @dataclass(frozen=True)
-class Piece:
+class Portion:
     """An episode, or a batch of items."""
 
     name: str
@@ -23,8 +23,8 @@ class Piece:
 class Dataset:
     episodic: bool
     steps: int
-    pieces: Iterator[Piece]
-    left_out: set[str]  # what a table has no place for, as far as `pieces` has been read
+    portions: Iterator[Portion]
+    left_out: set[str]  # what a table has no place for, as far as `portions` has been read
 
 
 @contextlib.contextmanager

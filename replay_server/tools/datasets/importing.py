@@ -89,32 +89,32 @@ class _Import:
     def __init__(self, actor: Actor, before: TableInfo) -> None:
         self._actor, self._table, self._episodic = actor, before.name, False
         self._before = before
-        self._steps = self._pieces = 0
+        self._steps = self._portions = 0
         self._in_doubt = 0  # the steps of a call that did not return, and may have sent some
 
     @property
     def sent(self) -> str:
-        pieces = self._pieces + 1 if self._in_doubt else self._pieces
-        return amount(self._steps + self._in_doubt, pieces if self._episodic else None)
+        portions = self._portions + 1 if self._in_doubt else self._portions
+        return amount(self._steps + self._in_doubt, portions if self._episodic else None)
 
     def send(self, dataset: Dataset, progress: Progress) -> None:
         self._episodic = dataset.episodic
         insert = self._actor.insert_episode if self._episodic else self._actor.insert_batch
         task = progress.add_task("Importing", total=dataset.steps)
-        for piece in dataset.pieces:
-            self._in_doubt = piece.steps
+        for portion in dataset.portions:
+            self._in_doubt = portion.steps
             try:
-                insert(self._table, piece.data, piece.priorities)
+                insert(self._table, portion.data, portion.priorities)
             except InvalidInputError as error:
                 self._in_doubt = 0
                 if _LATE_REFUSAL in str(error):
                     raise
-                raise InvalidInputError(f"{piece.name}: {error}") from None
-            self._steps += piece.steps
-            self._pieces += 1
+                raise InvalidInputError(f"{portion.name}: {error}") from None
+            self._steps += portion.steps
+            self._portions += 1
             self._in_doubt = 0
             if self._steps < dataset.steps:  # 100% is for when the table has it all
-                progress.advance(task, piece.steps)
+                progress.advance(task, portion.steps)
         self._actor.flush()
         progress.update(task, completed=dataset.steps)
 

@@ -15,7 +15,7 @@ from replay_common.fields import Field
 from replay_common.nests import unflatten
 from replay_common.schema import Schema
 from replay_server.tools.datasets import layout, minari_hdf5
-from replay_server.tools.datasets.dataset import Dataset, Piece, parsing
+from replay_server.tools.datasets.dataset import Dataset, Portion, parsing
 from replay_server.tools.datasets.minari_layout import (
     MANIFEST,
     PRIORITIES,
@@ -58,22 +58,22 @@ def read(path: Path) -> Dataset:
         stored = _episodes(folder, episodes, storage.FORMAT, roots)
     left_out: set[str] = set()
 
-    def pieces() -> Iterator[Piece]:
+    def portions() -> Iterator[Portion]:
         found = 0
         for number in range(episodes):
             with parsing(name := f"episode {number}"):
                 arrays = next(stored)
-                piece = _piece(name, arrays, roots, schema, fields)
+                portion = _piece(name, arrays, roots, schema, fields)
             left_out.update(place for place in arrays if place.startswith("infos/"))
-            found += piece.steps
-            yield piece
+            found += portion.steps
+            yield portion
         if found != steps:
             raise InvalidInputError(
                 f"it is damaged: metadata.json counts {counted(steps, 'step')}, "
                 f"but it holds {amount(found, episodes)}"
             )
 
-    return Dataset(True, steps, pieces(), left_out)
+    return Dataset(True, steps, portions(), left_out)
 
 
 def _episodes(folder: Path, count: int, kind: str, roots: _Spaces) -> Iterator[Stored]:
@@ -90,7 +90,7 @@ def _fields(schema: Schema) -> dict[str, Field]:
 
 def _piece(
     name: str, stored: Stored, roots: _Spaces, schema: Schema | None, fields: dict[str, Field]
-) -> Piece:
+) -> Portion:
     """Takes what it uses out of `stored`. Only our own exports have a `schema`."""
     data: dict[str, Any] = {}
     for part, place in ("terminated", "terminations"), ("truncated", "truncations"):
@@ -105,14 +105,14 @@ def _piece(
     if schema is None:
         obs, action = (_nested(stored, place, space) for place, space in roots.items())
         data.update(obs=obs, action=action, reward=_take(stored, "rewards"))
-        return Piece(name, steps, data, None)
+        return Portion(name, steps, data, None)
 
     def exported(place: str) -> Array:
         return unpadded(place, _take(stored, place), steps)
 
     values = (from_box(field, exported(place)) for place, field in fields.items())
     data.update({part: unflatten(nest, values) for part, nest in schema.parts.items()})
-    return Piece(name, steps, data, exported(PRIORITIES) if PRIORITIES in stored else None)
+    return Portion(name, steps, data, exported(PRIORITIES) if PRIORITIES in stored else None)
 
 
 def _take(stored: Stored, place: str) -> Array:

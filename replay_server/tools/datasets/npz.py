@@ -22,7 +22,7 @@ from replay_common.schema import Schema
 from replay_common.steps import TERMINATED, TRUNCATED
 from replay_common.variable_fields import VariableField
 from replay_server.tools.datasets import layout, npz_arrays
-from replay_server.tools.datasets.dataset import Dataset, Piece, parsing
+from replay_server.tools.datasets.dataset import Dataset, Portion, parsing
 from replay_server.tools.datasets.episodes import SpooledEpisodes
 from replay_server.tools.datasets.npz_arrays import ArrayReader, Member, PairReader, pair_of
 from replay_server.tools.datasets.spool import Column, Spool, Stretch
@@ -112,36 +112,36 @@ def read(
         counts = {reader.name: reader.count for reader in readers}
         counts |= {_PRIORITIES: priorities.count} if priorities else {}
         if index is None:
-            steps, pieces = _count_items(counts), _items(schema, readers, priorities)
+            steps, portions = _count_items(counts), _items(schema, readers, priorities)
         else:
             steps = _count_steps(counts, schema.obs_fields, index[0])
-            pieces = _episodes(schema, readers, priorities, index)
+            portions = _episodes(schema, readers, priorities, index)
 
-        def checked() -> Iterator[Piece]:
+        def checked() -> Iterator[Portion]:
             for reader in readers:
                 if reader.field.varies:
                     npz_arrays.rehearse(reader)
             _verify(archive, progress)
-            yield from pieces
+            yield from portions
 
         yield Dataset(schema.episodic, steps, checked(), set())
 
 
 def _items(
     schema: Schema, readers: list[ArrayReader], priorities: Member | None
-) -> Iterator[Piece]:
+) -> Iterator[Portion]:
     start = 0
     for length in npz_arrays.block_lengths(readers):
         with parsing(name := f"items {start:,} to {start + length - 1:,}"):
             data = unflatten(schema.parts["item"], (reader.read(length) for reader in readers))
             given = priorities.read(length) if priorities else None
-        yield Piece(name, length, data, given)
+        yield Portion(name, length, data, given)
         start += length
 
 
 def _episodes(
     schema: Schema, readers: list[ArrayReader], priorities: Member | None, index: list[Array]
-) -> Iterator[Piece]:
+) -> Iterator[Portion]:
     for number, (length, terminated, truncated) in enumerate(zip(*index, strict=True)):
         with parsing(name := f"episode {number}"):
             steps, last = int(length), np.arange(length) == length - 1
@@ -149,7 +149,7 @@ def _episodes(
             data = {part: unflatten(nest, values) for part, nest in schema.parts.items()}
             data.update(terminated=last & terminated, truncated=last & truncated)
             given = priorities.read(steps) if priorities else None
-        yield Piece(name, steps, data, given)
+        yield Portion(name, steps, data, given)
 
 
 def _take_index(members: dict[str, Member]) -> list[Array]:

@@ -34,7 +34,7 @@ def test_one_step_of_a_thousand_large_frames(actor, learner, table):
 def test_pieces_keep_each_step_with_its_observations_and_priority(
     actor, learner, table, monkeypatch
 ):
-    monkeypatch.setattr("replay_client.writing.pieces._MOST_BYTES", 300)  # a few steps
+    monkeypatch.setattr("replay_client.writing.request_size._MOST_BYTES", 300)  # a few steps
     writer = actor.writer(table, num_envs=5, autoreset="next_step", priority_lag=1)
     ids, none = 100 * np.arange(5), np.zeros(5, bool)
     writer.reset(ids)
@@ -105,7 +105,7 @@ def test_large_values_are_split_by_their_sizes(actor, learner, table, call, monk
         sizes.append(request.ByteSize())
 
     sizes, values = [], [bytes([n]) * (limits.MIB if n < 6 else 1) for n in range(12)]
-    monkeypatch.setattr("replay_client.writing.pieces._MOST_BYTES", 3 * limits.MIB)
+    monkeypatch.setattr("replay_client.writing.request_size._MOST_BYTES", 3 * limits.MIB)
     monkeypatch.setattr("replay_common.wire.inserts.write_steps", noting)
     steps = {"action": np.arange(12), "obs": values}
     if call == "insert_batch":

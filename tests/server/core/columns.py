@@ -6,7 +6,7 @@ from replay_common.arrays import as_rows
 from replay_common.nests import infer, leaves, unflatten
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
-from replay_common.steps import Insertion, PackedSteps, Steps
+from replay_common.steps import ChunkedSteps, Insertion, Steps
 from replay_common.variable_fields import BytesField, RaggedField, TextField
 from replay_server.core.table import TableShard
 from tests.server.core import twin
@@ -71,7 +71,7 @@ def packed_steps(table, parts, count, runs=None, priorities=None, stamps=None):
         if chunks := codec.pack(rows, lengths):
             columns[number], packed[number] = codec.receive(chunks, lengths, trusted=True)
     obs, rest = columns[: schema.obs_fields], columns[schema.obs_fields :]
-    return PackedSteps(Steps(count, obs, rest, runs, priorities, stamps), packed)
+    return ChunkedSteps(Steps(count, obs, rest, runs, priorities, stamps), packed)
 
 
 def nested(drawn):

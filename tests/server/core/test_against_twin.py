@@ -292,7 +292,9 @@ class TableAgainstTwin(RuleBasedStateMachine):
         assert (table.bytes == 0) == (not len(ring) and not waiting)
 
 
-@pytest.mark.parametrize(("kind", "width"), cases(KINDS, twin.WIDTHS, quick=twin.EACH_ONCE))
+@pytest.mark.parametrize(
+    ("kind", "width"), cases(KINDS, [*twin.WIDTHS, twin.VARIED], quick=twin.EACH_FORM)
+)
 def test_a_table_agrees_with_its_twin(kind, width, monkeypatch):
     # So that tables this small are scanned in slices, and their episodes walked in strides.
     monkeypatch.setattr(indexes, "_SCAN_SLICE", 3)

@@ -53,7 +53,9 @@ async def crash_after_every_few_requests(table, width, folder, seed):
     return seen
 
 
-@pytest.mark.parametrize(("kind", "width"), cases(KINDS, twin.WIDTHS, quick=twin.EACH_ONCE))
+@pytest.mark.parametrize(
+    ("kind", "width"), cases(KINDS, [*twin.WIDTHS, twin.VARIED], quick=twin.EACH_FORM)
+)
 def test_a_crash_at_any_moment_loses_nothing(stepwise, tmp_path, kind, width):
     capacity = 150 if width == twin.LARGE else 40
     table = Table("t", kind, capacity, **twin.settings(width))
@@ -61,7 +63,10 @@ def test_a_crash_at_any_moment_loses_nothing(stepwise, tmp_path, kind, width):
     assert seen >= {"snapshot.new", Code.ROWS}
 
 
-@pytest.mark.parametrize(("kind", "width"), [pytest.param("uniform", twin.VARIED, marks=pytest.mark.slow), ("prioritized", twin.LARGE)])
+@pytest.mark.parametrize(
+    ("kind", "width"),
+    [pytest.param("uniform", twin.VARIED, marks=pytest.mark.slow), ("prioritized", twin.LARGE)],
+)
 def test_nor_does_one_among_journals_kept_as_blocks(stepwise, monkeypatch, tmp_path, kind, width):
     def every_other(self):
         return self._journal_start is not None and self._journal.generation % 2

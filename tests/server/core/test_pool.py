@@ -1,12 +1,12 @@
-"""Entries against a dict."""
+"""Pool against a dict."""
 
 import numpy as np
 
-from replay_server.core.store.entries import Entries
+from replay_server.core.store.pool import Pool
 
 
 def test_entries_keep_their_values_and_give_back_their_room():
-    rng, entries, twin = np.random.default_rng(0), Entries(value=np.int64), {}
+    rng, entries, twin = np.random.default_rng(0), Pool(value=np.int64), {}
     for wanted in [3000] * 30 + [10] * 300:  # the oldest go first, as in a ring
         count = int(rng.integers(0, wanted // 5 + 1))
         numbers = entries.allocate(count)
@@ -23,5 +23,5 @@ def test_entries_keep_their_values_and_give_back_their_room():
 
 
 def test_a_column_may_hold_nothing():
-    entries = Entries(empty=(np.uint8, (0,)))
+    entries = Pool(empty=(np.uint8, (0,)))
     assert entries["empty"][entries.allocate(0)].shape == (0, 0)

@@ -43,8 +43,8 @@ def spans(sizes: Array, most_steps: int, most_bytes: int = _USUAL_BYTES) -> Iter
         start = stop
 
 
-def pieces(steps: Steps, schema: Schema) -> list[Steps]:
-    """Pieces that each fit in a request, in the order of their stamps."""
+def split_requests(steps: Steps, schema: Schema) -> list[Steps]:
+    """Parts that each fit in a request, in the order of their stamps."""
     # At worst each step is a run of its own, with two observations.
     most = min(max(_MOST_BYTES // max(2 * schema.row_bytes, 1), 1), limits.MAX_REQUEST_RUNS)
     if schema.varying:

@@ -9,7 +9,7 @@ from replay_common.arrays import Array
 _LEAST_ROOM = 16
 
 
-class Entries:
+class Pool:
     """Columns by name, each given as a dtype or as a dtype and a shape.
 
     Entry 0 is never given out, and every free entry is all zeros. The lowest free numbers are given

@@ -1,7 +1,8 @@
-"""Pieces: the compact form in which the runs of open episodes wait.
+"""The compact form in which the runs of open episodes wait.
 
-A piece is a `Steps` of one run, with all its fields side by side in two arrays: one for the
-observation and one for the rest. Otherwise each field would cost it a Python object.
+A held run is a `Steps` of one run, with all its fields side by side in two arrays: one for the
+observation and one for the rest. Otherwise each field would cost it a Python object. It has no
+priorities, so `WholeEpisodes` does not go with a selector that needs them.
 """
 
 import itertools
@@ -14,12 +15,12 @@ from replay_common.steps import Steps
 from replay_server.core.store.store import Store
 
 
-def size(piece: Steps) -> int:
-    return piece.obs[0].nbytes + piece.rest[0].nbytes
+def size(run: Steps) -> int:
+    return run.obs[0].nbytes + run.rest[0].nbytes
 
 
 def split(steps: Steps) -> Iterator[Steps]:
-    """A piece for each run. They are copies, so that none keeps its whole request alive."""
+    """Each run by itself. They are copies, so that none keeps its whole request alive."""
     assert steps.runs is not None
     all_obs = _side_by_side(steps.obs, steps.count + len(steps.runs))
     all_rest, first = _side_by_side(steps.rest, steps.count), 0
@@ -30,31 +31,31 @@ def split(steps: Steps) -> Iterator[Steps]:
         first += length
 
 
-def join(pieces: list[Steps], store: Store) -> Steps:
-    """One piece from consecutive pieces of one episode."""
-    *earlier, last = pieces
+def join(runs: list[Steps], store: Store) -> Steps:
+    """One run from consecutive runs of one episode."""
+    *earlier, last = runs
     if not earlier:
         return last
-    # Each piece ends with the observation that the next begins with, and one of the two goes.
-    obs = np.concatenate([*(piece.obs[0][:-1] for piece in earlier), last.obs[0]])
-    rest = np.concatenate([piece.rest[0] for piece in pieces])
+    # Each run ends with the observation that the next begins with, and one of the two goes.
+    obs = np.concatenate([*(run.obs[0][:-1] for run in earlier), last.obs[0]])
+    rest = np.concatenate([run.rest[0] for run in runs])
     if store.chunk_bytes:
-        release([Steps(0, [piece.obs[0][-1:]], [rest[:0]]) for piece in earlier], store)
-    run = last.runs
-    assert run is not None
-    run["start"], run["length"] = run["start"] + last.count - len(rest), len(rest)
-    return Steps(len(rest), [obs], [rest], run)
+        release([Steps(0, [run.obs[0][-1:]], [rest[:0]]) for run in earlier], store)
+    joined = last.runs
+    assert joined is not None
+    joined["start"], joined["length"] = joined["start"] + last.count - len(rest), len(rest)
+    return Steps(len(rest), [obs], [rest], joined)
 
 
-def as_steps(pieces: list[Steps], store: Store) -> Steps:
+def as_steps(runs: list[Steps], store: Store) -> Steps:
     """The reverse of `split`."""
-    whole, like = Steps.concatenate(pieces), [column.cells for column in store.columns]
+    whole, like = Steps.concatenate(runs), [column.cells for column in store.columns]
     obs = _apart(whole.obs[0], like[: store.schema.obs_fields])
     return Steps(whole.count, obs, _apart(whole.rest[0], like[len(obs) :]), whole.runs)
 
 
-def release(pieces: list[Steps], store: Store) -> None:
-    store.release(as_steps(pieces, store))
+def release(runs: list[Steps], store: Store) -> None:
+    store.release(as_steps(runs, store))
 
 
 def _side_by_side(fields: list[Array], height: int) -> Rows:
