@@ -63,6 +63,7 @@ def or_refused(function, *args):
     shapes=st.lists(st.sampled_from([(), (4,), (3, 2)]), min_size=1, max_size=2),
     rng=st.integers(0, 999).map(np.random.default_rng),
 )
+@pytest.mark.slow
 def test_unpacking_gives_any_rows_that_were_packed(row_bytes, lengths, noisy, entries, shapes, rng):
     rows = rng.integers(0, 256, (sum(lengths), row_bytes), np.uint8)
     rows[rng.random(len(rows)) >= noisy, 8:] = 0
@@ -131,6 +132,7 @@ nests = st.recursive(
 @seed(SEED)
 @settings(plain, max_examples=100)
 @given(nests, nests, st.sampled_from([(), (2,)]))
+@pytest.mark.slow
 def test_a_copier_takes_nests_as_flatten_does(first, second, lead):
     nest = infer(first, "obs", batched=bool(lead))
     assert_copier_agrees(nest, first, lead)

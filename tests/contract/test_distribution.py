@@ -106,6 +106,7 @@ def test_the_check_fails_on_a_server_whose_alpha_is_slightly_off(actor, learner,
 
 @both_methods
 @pytest.mark.layouts(3)
+@pytest.mark.slow
 def test_small_batches_do_not_round_a_small_shard_away(actor, learner, table, method):
     write_one_episode_a_shard(actor, table, [1, 2, 9])
     batches = draw(learner, method, table, 2, 400)

@@ -239,6 +239,7 @@ def test_an_episode_cut_short_is_kept_as_truncated(server, learner, table, kind,
 
 @every_kind
 @pytest.mark.layouts(3)
+@pytest.mark.slow
 def test_a_killed_actors_episode_is_kept_as_truncated(server, learner, table, kind):
     write_two_steps_and_die(server.address, table)
     assert_one_truncated_episode(learner, table)

@@ -85,6 +85,7 @@ SWELLING = {
 
 
 @pytest.mark.parametrize(("method", "make"), SWELLING.values(), ids=SWELLING)
+@pytest.mark.slow
 def test_a_message_that_would_swell_is_refused_unparsed(server, table, learner, method, make):
     with calls(server.address) as methods, pytest.raises(grpc.RpcError) as caught:
         list(methods[method](iter([make()]))) if method == "Insert" else methods[method](make())
@@ -133,6 +134,7 @@ def test_what_would_not_fit_in_a_shards_memory_is_refused(monkeypatch):
         assert learner.publish(np.ones(3)) == actor.weights()[0]
 
 
+@pytest.mark.slow
 def test_weights_that_fit_once_fit_when_the_tables_are_full(monkeypatch):
     monkeypatch.setattr(machine, "memory_limit", lambda: 300 * limits.MIB)
     with (

@@ -55,6 +55,7 @@ def test_stale_updates_are_counted_and_do_not_raise_the_default(actor, learner, 
 
 
 @pytest.mark.table(capacity=120)
+@pytest.mark.slow
 def test_wild_swings_leave_the_chances_exact_and_empty_slots_undrawn(actor, learner, table):
     priorities = np.ones(60)
     keys = fill(actor, learner, table, priorities)

@@ -84,6 +84,7 @@ def test_items_are_dealt_evenly_by_count(actor, table):
 
 
 @pytest.mark.layouts(3)
+@pytest.mark.slow
 def test_different_actors_start_at_different_shards(server, learner, table):
     for value in range(40):
         with Actor(server.address) as actor:

@@ -37,6 +37,7 @@ def assert_ratio_holds(address, ratio):
 @pytest.mark.parametrize(
     ("shards", "old", "new"), [(1, 8, 4), (1, 8, 16), (1, None, 8), (2, 8, 4)], ids=str
 )
+@pytest.mark.slow
 def test_a_new_ratio_counts_from_the_change(tmp_path, shards, old, new):
     with Server([table(old)], shards=shards, data_dir=tmp_path) as server:
         run(server.address, STEPS, old or 1)

@@ -1,6 +1,7 @@
 """A short run of the fault test, and proof that its audit can fail."""
 
 import numpy as np
+import pytest
 
 from replay_client import Actor
 from tests.faults.audit import Audit, audit
@@ -9,6 +10,7 @@ from tests.faults.workload import TABLES, rows
 from tests.support.shards import Shards
 
 
+@pytest.mark.slow
 def test_nothing_is_lost_doubled_or_torn(tmp_path):
     with Chaos(tmp_path, seed=1) as chaos:
         result = chaos.run(kills=3)

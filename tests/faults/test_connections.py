@@ -86,6 +86,7 @@ def test_an_episode_goes_on_over_a_cut_stream(shards, table):
     assert stored_runs(shards.addresses, table) == [Run(0, 0, list(range(10)), TERMINATED)]
 
 
+@pytest.mark.slow
 def test_a_killed_actors_episode_is_truncated_not_terminated(shards, observer):
     code = """
         import sys
@@ -106,6 +107,7 @@ def test_a_killed_actors_episode_is_truncated_not_terminated(shards, observer):
     assert (data["terminated"], data["truncated"], data["discount"]) == (False, True, 0.5)
 
 
+@pytest.mark.slow
 def test_a_frozen_shard_is_unavailable_and_loses_nothing(shards):
     with Actor(shards.addresses, connect_timeout=1) as actor, ThreadPoolExecutor() as pool:
         actor.insert("frozen", 0)

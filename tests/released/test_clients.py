@@ -310,6 +310,7 @@ def test_the_newest_transition_is_found(old):
 
 
 @pytest.mark.table(capacity=10)
+@pytest.mark.slow
 def test_info_and_its_command_give_the_counters(old, server, table, learner):
     old.run("actor.insert_batch(table, np.arange(14)); actor.flush(); learner.sample(table, 3)")
     expected = {"name": table, "kind": "uniform", "size": 10, "capacity": 10, "inserted": 14}
@@ -325,6 +326,7 @@ def test_info_and_its_command_give_the_counters(old, server, table, learner):
 
 
 @pytest.mark.table(capacity=10)
+@pytest.mark.slow
 def test_top_shows_a_table(server, table, actor):
     actor.insert_batch(table, np.arange(14))
     actor.flush()
@@ -333,6 +335,7 @@ def test_top_shows_a_table(server, table, actor):
     assert [table, "uniform", "10", "100%"] in [line.split()[:4] for line in text.splitlines()]
 
 
+@pytest.mark.slow
 def test_an_export_has_every_item(server, table, actor, tmp_path):
     items = twin.observation(np.arange(1, 41), twin.LARGE)
     actor.insert_batch(table, items)

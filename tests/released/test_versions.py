@@ -88,6 +88,7 @@ def test_a_later_file_is_no_damage_and_is_not_salvaged(tmp_path, change):
     assert {name: data for name, data in files(data_dir).items() if name in before} == before
 
 
+@pytest.mark.slow
 def test_a_client_knows_an_old_shard_and_works_with_it(server, learner, table, caplog):
     assert learner.info(table).shards[0].protocol == 2
     script = """
@@ -112,6 +113,7 @@ def test_a_client_knows_an_old_shard_and_works_with_it(server, learner, table, c
     assert_names(caplog.text, "version 1", "version 2")
 
 
+@pytest.mark.slow
 def test_an_old_client_is_refused_only_by_the_tables_that_it_would_misread():
     script = """
         import sys

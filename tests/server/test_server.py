@@ -30,6 +30,7 @@ def test_shards_serve_on_consecutive_ports_until_stopped():
         assert not any(map(is_listening, server.addresses))
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(
@@ -62,6 +63,7 @@ def test_shards_end_with_their_parent(ending):
     eventually(lambda: not any(map(is_listening, addresses)))
 
 
+@pytest.mark.slow
 def test_a_dropped_server_stops_once_no_client_uses_it(caplog):
     held = Server(TABLES)
     actor = Actor(Server(TABLES).address.replace("127.0.0.1", "localhost"))
@@ -110,6 +112,7 @@ def test_one_taken_port_leaves_no_shard_running():
     assert not is_listening(f"127.0.0.1:{free}")
 
 
+@pytest.mark.slow
 def test_a_waiting_draw_ends_with_its_server():
     with (
         Server(TABLES) as server,

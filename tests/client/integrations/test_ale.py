@@ -37,6 +37,7 @@ def assert_stored(actor, learner, table, played, view):
     ("game", "limit"),
     [("Breakout", 30), pytest.param("SpaceInvaders", 150, marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_drawn_stacks_equal_frame_stack_observation(actor, learner, table, game, limit):
     frames = AtariPreprocessing(gym.make(f"ALE/{game}-v5", frameskip=1), terminal_on_life_loss=True)
     played, rng = [], np.random.default_rng(0)
@@ -59,6 +60,7 @@ def breakout(mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_ales_own_vector_environment(actor, learner, table, mode):
     inner = breakout(mode)
     # Making another in the other mode overwrites the metadata of the first.
@@ -81,6 +83,7 @@ def test_ales_own_vector_environment(actor, learner, table, mode):
     env.close()
 
 
+@pytest.mark.slow
 def test_ale_keeps_to_a_reset_mask_and_gives_last_frames_in_a_list(actor, learner, table):
     env = Record(DictInfoToList(breakout(AutoresetMode.SAME_STEP)), actor, table)
     env.reset(seed=0)

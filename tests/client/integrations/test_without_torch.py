@@ -25,6 +25,7 @@ def test_bfloat16_keeps_its_bits_and_takes_other_floats_that_fit(actor, learner,
     assert sorted(scalars.tolist()) == [0, 1.5]
 
 
+@pytest.mark.slow
 def test_a_missing_library_names_its_extra(server, actor, table):
     actor.insert(table, ml_dtypes.bfloat16(1))
     actor.flush()

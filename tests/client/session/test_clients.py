@@ -25,6 +25,7 @@ from tests.support.shards import Shards
 
 @pytest.mark.layouts(3, "peers")
 @pytest.mark.table(kind="prioritized", alpha=1.0, epsilon=0.0)
+@pytest.mark.slow
 def test_any_one_address_or_all_in_any_order(server, actor, learner, table):
     actor.insert_batch(table, np.arange(7))
     actor.flush()
@@ -145,6 +146,7 @@ def test_a_closed_client_says_so(actor, learner, table):
         writer.step(0, 1, 0.0, True, False)
 
 
+@pytest.mark.slow
 def test_inserts_block_while_a_shard_is_stalled_and_none_is_lost():
     item, most = np.random.default_rng(0).bytes(1_000_000), 1000
     enough = threading.Event()
@@ -207,6 +209,7 @@ def seeded_run(shards, seed):
 
 
 @pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.slow
 def test_seeds_repeat_the_batches_but_never_the_keys(shards):
     (first, first_keys), (second, second_keys) = seeded_run(shards, 5), seeded_run(shards, 5)
     assert_identical(second, first)

@@ -78,6 +78,7 @@ writer.step(0, 3.0, 0, True, False)
     assert sorted(learner.sample(table, 3, replace=False).data["next_obs"]) == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_children_can_do_without_grpc_or_use_their_own_channel(server, table):
     code = """
 import grpc, time

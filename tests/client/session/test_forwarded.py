@@ -75,6 +75,7 @@ def test_an_insert_whose_reply_is_lost_is_stored_once(server, learner, table):
     assert sorted(learner.sample(table, 11, replace=False).data) == list(range(11))
 
 
+@pytest.mark.slow
 def test_shards_are_dialled_at_their_offsets_and_missing_ports_are_named():
     ports = free_ports(6)
     published = ports[3:]

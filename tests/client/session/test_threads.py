@@ -42,6 +42,7 @@ def test_a_call_that_races_close_is_stored_or_raises(server, table, learner, way
         assert writing.result() == learner.info(table).inserted
 
 
+@pytest.mark.slow
 def test_threads_may_race_an_actors_first_insert(server, table, learner):
     item, together = [0] * 300, threading.Barrier(8)
 

@@ -63,6 +63,7 @@ def check_view(learner, table, kind, scenario, view):
 
 @pytest.mark.table(alpha=ALPHA, epsilon=EPSILON)
 @pytest.mark.parametrize(("kind", "width"), cases(KINDS, twin.WIDTHS, quick=twin.EACH_ONCE))
+@pytest.mark.slow
 def test_all_writers_and_views_agree_with_the_twin(actor, learner, table, layout, kind, width):
     scenario = Scenario(width, seed=layout + width)
     rng = scenario.rng

@@ -76,6 +76,7 @@ def test_first_priorities_stop_at_an_episode_s_end():
     assert n_step_errors(steps) == pytest.approx(1 + gamma + gamma**2 * tails - 5)
 
 
+@pytest.mark.slow
 def test_a_short_run_uses_every_kind_of_table_on_both_shards():
     flags = ("--steps", 250, "--actors", 2, "--seed", 0, *NO_TIME_LIMIT)
     printed = output("demo", *flags, REPLAY_TLS_CA="not the demo's", PYTHONIOENCODING="ascii")

@@ -63,6 +63,7 @@ def test_a_signal_stops_every_shard_cleanly(send, number, capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.slow
 def test_a_stop_is_clean_when_nobody_is_left_to_read_of_it():
     with serving("--port", 0, command=HEARING_HANG_UPS, PYTHONUNBUFFERED="") as server:
         server.process.stdout.close()
@@ -70,6 +71,7 @@ def test_a_stop_is_clean_when_nobody_is_left_to_read_of_it():
         assert server.process.wait(PATIENCE) == 0
 
 
+@pytest.mark.slow
 def test_under_nohup_a_hang_up_is_ignored():
     with serving("--port", 0, command=("nohup", *COMMAND)) as server:
         server.process.send_signal(signal.SIGHUP)
@@ -113,6 +115,7 @@ def test_peers_listen_at_their_own_entries():
         assert [(shard.address, shard.up) for shard in shards] == [(peer, True) for peer in peers]
 
 
+@pytest.mark.slow
 def test_a_token_file_locks_the_server(tmp_path):
     (token := tmp_path / "token").write_text("open-sesame\n")
     with serving("--port", 0, "--token-file", token) as server:

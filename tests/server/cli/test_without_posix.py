@@ -29,6 +29,7 @@ for command in (
 
 
 @pytest.mark.layouts(1)
+@pytest.mark.slow
 def test_client_commands_run_without_posix(server, table, actor, tmp_path):
     actor.insert(table, 1)
     actor.flush()

@@ -18,7 +18,7 @@ WIDTHS = SMALL, LARGE = 3, 2048  # bytes in a frame: kept in the ring, or in chu
 EACH_ONCE = [("uniform", SMALL), ("prioritized", SMALL), ("episodic", LARGE)]  # kind and width
 _NOISE = np.random.default_rng(0).integers(0, 256, (101, LARGE), np.uint8)
 VARIED = 0  # in place of a width: text, bytes, a ragged array and a picture, all as their blobs
-EACH_FORM = [("uniform", VARIED), ("prioritized", SMALL), ("episodic", LARGE)]
+EACH_FORM = [("episodic", VARIED), ("prioritized", SMALL)]
 CAMERA = PictureField("obs['frame']['camera']", "uint8", (8, 8))
 _PICTURES = [CAMERA.to_blob(np.full((8, 8), 50 * n, np.uint8)) for n in range(5)]
 

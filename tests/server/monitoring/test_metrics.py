@@ -44,6 +44,7 @@ def total(ports, table, name, **labels):
     return sum(scrape(port, table, **labels)[name] for port in ports)
 
 
+@pytest.mark.slow
 def test_each_shard_reports_its_own_counters(ports, actor, learner):
     actor.insert_batch("counted", np.arange(200))
     actor.flush()
@@ -99,6 +100,7 @@ def test_a_learners_wait_counts_while_it_goes_on(ports, actor, learner):
         assert_waits_until(release, ports, "starved", "learner", "actor")
 
 
+@pytest.mark.slow
 def test_an_actors_wait_counts_while_it_goes_on(ports, actor, learner):
     def write():
         for _ in range(4):

@@ -51,6 +51,7 @@ def test_a_bad_health_request_is_refused(channel, raw):
     assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
+@pytest.mark.slow
 def test_watches_are_limited_and_leave_checks_alone(channel):
     watch, held = channel.unary_stream(f"/{HEALTH}/Watch"), []
 

@@ -171,6 +171,7 @@ def test_no_repr_shows_the_token(locked):
 
 
 @pytest.mark.fresh_interpreters
+@pytest.mark.slow
 def test_shards_with_different_tokens_say_so_and_show_neither(tmp_path):
     tokens = [TOKEN, OTHER_TOKEN]
     for index, token in enumerate(tokens):

@@ -49,6 +49,7 @@ def test_open_episodes_spare_another_tables_share():
         assert actor.info("demos").size == 2000
 
 
+@pytest.mark.slow
 def test_a_restart_gives_open_episodes_no_more_room(tmp_path):
     frames = np.zeros((400, 64, 64), np.uint8)
     frames[:, :20] = np.random.default_rng(0).integers(0, 256, (400, 20, 64))
@@ -70,6 +71,7 @@ def test_a_restart_gives_open_episodes_no_more_room(tmp_path):
 
 
 @pytest.mark.fresh_interpreters
+@pytest.mark.slow
 def test_many_small_fields_take_no_huge_page_each():
     others = set(psutil.Process().children())
     with Server([Table("one"), Table("many")]) as server, Actor(server.address) as actor:

@@ -15,7 +15,7 @@ from replay_server import Table
 from replay_server.core.records import Code
 from replay_server.shard.served_table import DrawRequest
 from replay_server.storage import snapshot
-from replay_server.storage.files import frame, read_records
+from replay_server.storage.files import LaterFormatError, frame, read_records
 from tests.server.core import twin
 from tests.server.core.columns import as_columns, episode_schema, values
 from tests.server.storage.inline import Traffic, contents, files, serve
@@ -178,6 +178,8 @@ def _check_forged(kind, folder, path, salvage, code):
             assert "was stored with" in str(error)  # Its settings now read as other settings.
         elif code == Code.SCHEMA and isinstance(error, InvalidInputError):
             assert "don't fit" in str(error)
+        elif code in (Code.SCHEMA, Code.STATE) and isinstance(error, LaterFormatError):
+            assert "from a later format" in str(error)  # It now has a field that we don't know.
         else:
             assert not salvage, "a salvage must get past any damage"
             # The wrong record may only show once another file contradicts it.

@@ -67,6 +67,7 @@ def test_a_crash_at_any_moment_loses_nothing(stepwise, tmp_path, kind, width):
     ("kind", "width"),
     [pytest.param("uniform", twin.VARIED, marks=pytest.mark.slow), ("prioritized", twin.LARGE)],
 )
+@pytest.mark.slow
 def test_nor_does_one_among_journals_kept_as_blocks(stepwise, monkeypatch, tmp_path, kind, width):
     def every_other(self):
         return self._journal_start is not None and self._journal.generation % 2

@@ -4,11 +4,13 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from replay_client import Learner, ReplayError, Transitions
 from replay_server import Server
-from tests.server.storage import format_1
+from tests.server.storage import format_1, format_2
+from tests.support import assert_identical
 
 STORED = Path(__file__).parent
 
@@ -28,6 +30,19 @@ def test_every_format_opens_whole(tmp_path, stored):
     assert (steps["action"] == -numbers).all()
     assert (steps["reward"] == numbers / 2).all()
     assert (steps["next_obs"]["frame"] == (numbers[:, None, None] + 1) % 256).all()
+
+
+def test_fields_of_any_size_open_whole(tmp_path):
+    data_dir = shutil.copytree(STORED / "fields-2", tmp_path / "data")
+    with Server([format_2.TABLE], data_dir=data_dir) as server, Learner(server.address) as learner:
+        obs = learner.sample("fields", 3, replace=False).data["obs"]
+    assert sorted(obs["number"].tolist()) == [list(range(n, n + 5)) for n in (10, 20, 30)]
+    for (row, step), number in np.ndenumerate(obs["number"]):
+        written = format_2.observation(int(number))
+        assert obs["task"][row, step] == written["task"]
+        assert obs["data"][row, step] == written["data"]
+        assert_identical(obs["tokens"][row, step], written["tokens"])
+        assert np.abs(obs["camera"][row, step] - number).max() <= 1
 
 
 def test_a_later_format_is_refused_by_number(tmp_path):

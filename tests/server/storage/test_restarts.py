@@ -62,6 +62,7 @@ def test_steps_evicted_for_another_table_stay_gone(tmp_path):
             assert [actor.info(table) for table in actor.tables()] == before
 
 
+@pytest.mark.slow
 def test_fields_of_any_size_share_the_memory_and_outlive_a_kill(tmp_path):
     fields = {"ragged": ["obs.tokens"], "jpeg": ["obs.camera"]}
     tables, rng = [Table(kind, kind, **fields) for kind in KINDS], np.random.default_rng(SEED)
@@ -98,6 +99,7 @@ def test_fields_of_any_size_share_the_memory_and_outlive_a_kill(tmp_path):
     assert 17 * MIB < sum(info.bytes for info, _ in before) < 19.2 * MIB
 
 
+@pytest.mark.slow
 def test_what_the_release_wrote_with_doubled_chunks_opens_whole(tmp_path):
     script = """
         import json, pathlib, runpy, sys

@@ -111,6 +111,7 @@ def test_an_episode_that_pages_keep_apart_is_joined(actor, table, target, tmp_pa
 
 
 @pytest.mark.layouts(1)
+@pytest.mark.slow
 def test_memory_follows_the_blocks_and_not_the_table(actor, table, target, path, monkeypatch):
     monkeypatch.setattr(npz_arrays, "BLOCK_BYTES", 1 << 20)
     rng = np.random.default_rng(0)
