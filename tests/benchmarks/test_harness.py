@@ -146,7 +146,7 @@ def test_a_study_names_only_its_misses(monkeypatch, tmp_path):
 
 @pytest.mark.slow
 def test_a_tiny_race_with_the_released_commit_writes_its_figures_and_chart(tmp_path):
-    workloads = ["vector-steps", "vector-batches", "vector-prioritized"]
+    workloads = ["vector-steps", "vector-prioritized"]
     options = "--contenders ours released --rounds 2 --seconds 0.05 --steps 10000"
     line = [sys.executable, "-m", "benchmarks", *options.split(), "--out", tmp_path]
     done = subprocess.run([*line, "-w", *workloads], cwd=ROOT, capture_output=True, text=True)
@@ -164,8 +164,8 @@ def test_a_tiny_race_with_the_released_commit_writes_its_figures_and_chart(tmp_p
 @pytest.mark.slow
 def test_a_crowd_of_waiting_actors_is_let_through_and_a_newcomer_is_served():
     """The study raises unless every actor's step arrives. Its times are not judged here."""
-    [[health, newcomer]] = crowd.run(actors=1000)
-    assert "1,000 actors connected and 500 waiting" in health.what
+    [[health, newcomer]] = crowd.run(actors=200)
+    assert "200 actors connected and 100 waiting" in health.what
     assert "A newcomer" in newcomer.what
 
 

@@ -39,9 +39,13 @@ def git_url(folder):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_the_server_and_both_clients_work_once_installed(source, tmp_path):
+def test_the_server_and_both_clients_work_once_installed(tmp_path):
     venv.create(tmp_path / "venv", with_pip=True)
+    for source in wheel, git_url:  # in one environment, since the dependencies take longest
+        install_and_use(source, tmp_path)
+
+
+def install_and_use(source, tmp_path):
     programs = tmp_path / "venv" / "bin"
 
     def run(program, *args, **variables):
@@ -58,7 +62,8 @@ def test_the_server_and_both_clients_work_once_installed(source, tmp_path):
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    output("pip", "install", source(tmp_path))
+    output("pip", "uninstall", "--yes", "replay-server")
+    output("pip", "install", "--no-compile", source(tmp_path))
     command = [programs / "replay-server"]
     with serving("--port", 0, "--shards", 2, command=command, cwd=tmp_path) as server:
         assert output("python", "-c", ROUND_TRIP, REPLAY_ADDRESS=server.address) == "[7, 7]\n"

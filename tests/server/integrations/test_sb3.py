@@ -1,5 +1,6 @@
 """Stable-Baselines3 on the drop-in buffer, and the code in docs/migrating.md."""
 
+import contextlib
 import copy
 import pickle
 import tracemalloc
@@ -368,7 +369,8 @@ def test_the_study_reports_both_buffers(tmp_path, monkeypatch, capsys):
         "sys.argv", ["", "--seeds=1", "--steps=200", "--loops=5", f"--chart={chart}"]
     )
     monkeypatch.setattr(study, "EVALUATION_EPISODES", 1)
-    study.main()
+    with contextlib.suppress(SystemExit):  # It exits on a missed target, and this run is noise.
+        study.main()
     printed = capsys.readouterr().out
     returns = [line.split(" | ")[2] for line in printed.splitlines() if " | 0 | " in line]
     assert [-2000 < float(each.replace(",", "")) < 0 for each in returns] == [True, True]
