@@ -10,6 +10,7 @@ from replay_client.weights import fetch
 from replay_client.writing import bulk
 from replay_client.writing.builder import FIELDS, NO_PRIORITY
 from replay_client.writing.outbox import Outbox
+from replay_client.writing.request_size import check_first_call
 from replay_client.writing.single_writer import SingleWriter
 from replay_client.writing.vector_writer import AUTORESET_MODES, VectorWriter
 from replay_client.writing.writer import Writer
@@ -90,5 +91,6 @@ class Actor(Client[Outbox]):
 
 def _proposal(outbox: Outbox, item: Any) -> Schema:
     schema = Schema({"item": outbox.spec.field_types.infer(item, "item")})
-    flatten(schema.parts["item"], item)  # an item that is refused must fix no schema
+    # An item that is refused must fix no schema.
+    check_first_call(schema, flatten(schema.parts["item"], item), outbox.declaration.max_bytes)
     return schema

@@ -9,7 +9,7 @@ import numpy as np
 from replay_common.arrays import as_array, name_of
 from replay_common.errors import InvalidInputError
 from replay_common.fields import Field
-from replay_common.nests import Nest, fixed_field, infer
+from replay_common.nests import Nest, child_path, fixed_field, infer
 from replay_common.paths import check_paths, dotted, is_named
 from replay_common.pictures import PictureField
 from replay_common.ragged import Ragged
@@ -42,7 +42,11 @@ class FieldTypes:
             return TextField(path)
         if isinstance(first, bytes | bytearray):
             return BytesField(path)
-        if isinstance(value, Ragged) or (self.is_ragged(path) and not _nests(value, batched)):
+        if isinstance(value, np.ndarray) and value.dtype.kind in "SUT" and value.ndim > batched:
+            raise InvalidInputError(
+                f"{path}: text or bytes are one value for each item, and this is an array of them"
+            )
+        if isinstance(value, Ragged) or (self.is_ragged(path) and not _nests(value, path, batched)):
             return _ragged_field(value, path, batched)
         if self._is_picture(path) and not isinstance(value, list | tuple):
             fixed = fixed_field(value, path, batched)
@@ -54,6 +58,12 @@ class FieldTypes:
         names = [dotted(field.path) for field in schema.fields] if self.ragged or self.jpeg else []
         check_paths(f"table {table!r}: ragged", self.ragged, names)
         check_paths(f"table {table!r}: jpeg", self.jpeg, names)
+        for path in set(self.jpeg) & set(names):
+            if others := [name for name in names if name != path and is_named(name, [path])]:
+                raise InvalidInputError(
+                    f"table {table!r}: the jpeg path {path!r} is a field, but names {others[0]!r} "
+                    f"too, which would lose detail: rename one of the two"
+                )
         for field in schema.fields:
             quality = field.quality if isinstance(field, PictureField) else None
             fault = ""
@@ -75,16 +85,26 @@ def _first_row(value: Any) -> Any:
     return value
 
 
-def _nests(value: Any, batched: bool) -> bool:
+def _nests(value: Any, path: str, batched: bool) -> bool:
     """Under a ragged path: whether this is a container of fields, and not one field's value."""
     if not isinstance(value, list | tuple) or not value:
         return False
     if any(isinstance(each, Mapping | Ragged | str | bytes) for each in value):
-        return True
+        if isinstance(value, tuple):
+            return True
+        raise InvalidInputError(
+            f"{path}: a ragged field holds numbers, and this is a list of other things. Store a "
+            f"list whose length varies, such as a chat, as one text, with json.dumps"
+        )
     axes, first = 0, value[0]
     while isinstance(first, list | tuple):
         axes, first = axes + 1, first[0] if first else None
-    return isinstance(value, tuple) and axes + len(getattr(first, "shape", ())) > batched
+    if isinstance(value, tuple) and axes + len(getattr(first, "shape", ())) > batched:
+        raise InvalidInputError(
+            f"{path}: this tuple could be one ragged field, or several. For one, give a list. For "
+            f"several, name each, as in ragged=[{dotted(child_path(path, 0))!r}, ...]"
+        )
+    return False
 
 
 def _ragged_field(value: Any, path: str, batched: bool) -> RaggedField:

@@ -61,14 +61,13 @@ class Field:
         array = as_array(value, self.path)
         if array.shape != lead + self.shape:
             axis = f" (a leading axis of {lead[0]}, then {self.shape})" if lead else ""
-            rest = array.shape[len(lead) :]
-            only_length = len(rest) == len(self.shape) and rest != self.shape == (
-                *self.shape[:1],
-                *rest[1:],
+            got = array.shape[len(lead) :]
+            only_length = (
+                got != self.shape and len(got) == len(self.shape) and got[1:] == self.shape[1:]
             )
             raise InvalidInputError(
                 f"{self.path}: expected shape {lead + self.shape}{axis}, got {array.shape}"
-                + (f". {RAGGED_ADVICE}" if only_length else "")
+                + (f". {RAGGED_ADVICE}" if only_length and not self.varies else "")
             )
         if self.is_reward and array.dtype.kind in "biu":
             return array.astype(np.float32)  # promised, even where it rounds

@@ -27,12 +27,16 @@ class Ragged:
         rows = list(rows)
         # An empty list shows neither a dtype nor the other axes, so it takes its neighbours'.
         arrays = [as_array(row, "a row of a Ragged") for row in rows if not is_bare(row)]
+        if any(each.shape != (0,) for each in arrays):  # and so does `np.array([])`, a float64
+            arrays = [each for each in arrays if each.shape != (0,)]
         if any(not each.ndim or each.shape[1:] != arrays[0].shape[1:] for each in arrays):
             shapes = sorted({each.shape for each in arrays})[:4]
             raise InvalidInputError(
                 f"a Ragged's rows need a first axis, and may differ only there; got shapes {shapes}"
             )
         values = np.concatenate(arrays) if arrays else np.empty(0)
+        for each in arrays:
+            cast(each, values.dtype, "a row of a Ragged", advice="Give all rows one dtype")
         self._set(values, np.array([len(row) for row in rows], np.int64))
         self._shows_dtype = bool(arrays)
 
@@ -109,11 +113,12 @@ class Ragged:
         places = np.arange(length) if side == "right" else np.arange(length)[::-1]
         mask = self._like_values(places < lengths[..., None])
         shape = (*lengths.shape, length, *self.values.shape[1:])
+        dtype = as_array(self.values[:0], "values").dtype
+        fill = cast(as_array(fill, "fill"), dtype, "fill", advice="")
         if hasattr(self.values, "new_full"):  # a tensor, which stays on its device
-            array = self.values.new_full(shape, fill)
+            array = self.values.new_full(shape, fill.item())
         else:
-            array = np.empty(shape, self.values.dtype)
-            array[...] = cast(as_array(fill, "fill"), array.dtype, "fill", advice="")
+            array = np.full(shape, fill)
         _assignable(array)[mask] = _assignable(self.values)
         return array, mask
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from replay_client.session.shard import log
 from replay_client.writing.outbox import Outbox
-from replay_client.writing.request_size import spans
+from replay_client.writing.request_size import check_first_call, spans
 from replay_client.writing.writer import endings
 from replay_common import limits
 from replay_common.arrays import Array, as_array, as_rows
@@ -32,8 +32,9 @@ def insert_batch(outbox: Outbox, batch: Any, priorities: Any) -> None:
     schema = outbox.declaration.existing(episodic=False)
     if schema is None:
         proposal = Schema({"item": outbox.spec.field_types.infer(batch, "item", batched=True)})
-        if not len(checked(proposal)[0][0]):
+        if not len((first := checked(proposal)[0])[0]):
             return  # an empty batch fixes no schema
+        check_first_call(proposal, first, outbox.declaration.max_bytes)
         schema = outbox.declaration.declare(False, lambda: proposal)
         for path in _lists_like_rows(schema.parts["item"]):
             log.warning(
@@ -86,7 +87,7 @@ def insert_episode(outbox: Outbox, episode: Any, priorities: Any) -> None:
         schema = Schema(
             {name: types.infer(value, name, batched=True) for name, value in stacked.items()}
         )
-        checked(schema)
+        check_first_call(schema, checked(schema), outbox.declaration.max_bytes)
         return schema
 
     schema = outbox.declaration.declare(True, propose)

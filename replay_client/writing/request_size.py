@@ -66,7 +66,9 @@ class BlobScale:
 
     def __init__(self, schema: Schema, request_steps: int, max_bytes: int) -> None:
         self._schema, self._steps_per_byte = schema, request_steps / _USUAL_BYTES
-        self._max_bytes = max_bytes
+        self._room = max_bytes - _FIELD_OVERHEAD * len(schema.fields)
+        if schema.varying[0] < schema.obs_fields:
+            self._room //= 2  # a step has two observations
 
     def weigh(self, copies: Sequence[Any], steps: int = 1) -> float:
         """The steps that one call counts as. `copies` are of the schema's first fields, or all."""
@@ -87,5 +89,15 @@ class BlobScale:
         if blob_bytes:
             size = blob_bytes + self._schema.row_bytes
             limits.within("bytes in one item", size, limits.MAX_ITEM_BYTES)
-            room = self._max_bytes - _FIELD_OVERHEAD * len(self._schema.fields)
-            limits.within("bytes in one item, given a shard's share of max_bytes", blob_bytes, room)
+            limits.within(
+                "bytes in one item, given a shard's share of max_bytes", blob_bytes, self._room
+            )
+
+
+def check_first_call(schema: Schema, values: list[Array], max_bytes: int) -> None:
+    """Weighs a table's first call, as `flatten` gives it, so that one too large fixes no schema."""
+    if schema.varying and max_bytes:  # 0 is from a shard that has no such fields anyway
+        scale, blobs = BlobScale(schema, 1, max_bytes), [each.reshape(-1) for each in values]
+        if steps := min(len(blobs[number]) for number in schema.varying):
+            for rows in slice(steps), slice(-steps, None):  # an episode has one more observation
+                scale.weigh([each[rows] for each in blobs], steps)

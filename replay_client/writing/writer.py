@@ -8,6 +8,7 @@ import numpy as np
 
 from replay_client.writing.builder import StepBuilder
 from replay_client.writing.outbox import Outbox
+from replay_client.writing.request_size import check_first_call
 from replay_common.arrays import Array, as_array
 from replay_common.errors import InvalidInputError
 from replay_common.fields import Copier, Copies, Field
@@ -122,9 +123,9 @@ class Writer(abc.ABC):
             values |= {} if extras is None else {"extras": extras}
             parts = {"obs": first_nest} | {n: self._infer(v, n) for n, v in values.items()}
             values["obs"] = obs
-            for name, nest in parts.items():
-                flatten(nest, values[name], lead)
-            return Schema(parts)
+            arrays = [each for n, nest in parts.items() for each in flatten(nest, values[n], lead)]
+            check_first_call(schema := Schema(parts), arrays, self._outbox.declaration.max_bytes)
+            return schema
 
         schema = self._outbox.declaration.declare(True, propose)
         self._copy_obs, self._copy_action, self._copy_reward = (

@@ -33,6 +33,11 @@ def test_indexing_picks_rows(index):
     assert as_lists(Ragged(ROWS)[index]) == list(expected)
 
 
+def test_an_empty_array_does_not_decide_the_dtype_of_other_rows():
+    assert_identical(Ragged([np.array([]), np.int32([5, 6])]).values, np.int32([5, 6]))
+    assert Ragged([np.zeros(0, np.int16), []]).values.dtype == np.int16
+
+
 def test_it_may_have_several_leading_axes():
     ragged = Ragged.from_lengths(np.arange(1, 7), [[2, 0], [1, 3]])
     assert as_lists(ragged) == [ROWS[:2], ROWS[2:]]
@@ -67,6 +72,7 @@ def test_padding_goes_on_either_side_and_cuts_nothing():
         (lambda: Ragged([1, 2]), ["first axis"]),
         (lambda: Ragged([np.zeros((1, 2)), np.zeros((1, 3))]), ["(1, 2)", "(1, 3)"]),
         (lambda: Ragged([["a"]]), ["numbers"]),
+        (lambda: Ragged([np.uint64([2**63 + 1]), [1]]), ["float64", "one dtype"]),
     ],
 )
 def test_rows_that_make_no_ragged_are_refused(make, facts):

@@ -277,3 +277,41 @@ def test_a_list_of_another_length_is_told_about_ragged(actor, table):
     actor.insert(table, {"tokens": [1, 2]})
     with raises_naming(InvalidInputError, "tokens", "ragged"):
         actor.insert(table, {"tokens": [1, 2, 3]})
+
+
+@pytest.mark.layouts(1)
+@pytest.mark.table(ragged=["x"], max_bytes=100_000)
+@pytest.mark.parametrize(
+    ("call", "value", "facts"),
+    [
+        ("insert_batch", (np.ones((2, 2)), np.ones((2, 2))), ["tuple", "give a list", "x.0"]),
+        ("insert", [{"role": "user"}], ["numbers", "json.dumps"]),
+        ("insert", np.array(["a", "bb"]), ["one value for each item"]),
+        ("insert", np.ones(20_000), ["max_bytes"]),
+        ("insert_batch", [np.ones(1), np.ones(20_000)], ["max_bytes"]),
+    ],
+    ids=["tuple", "chat", "strings", "large", "large in a batch"],
+)
+def test_a_first_item_that_is_refused_leaves_the_schema_open(actor, table, call, value, facts):
+    with raises_naming(InvalidInputError, *facts):
+        getattr(actor, call)(table, {"x": value, "y": np.zeros(2)})
+    actor.insert(table, {"x": [1]})
+    actor.flush()
+    assert actor.info(table).size == 1
+
+
+@pytest.mark.layouts(1)
+@pytest.mark.table(max_bytes=100_000)
+def test_both_observations_of_a_step_must_fit_in_max_bytes(actor, table):
+    writer = actor.writer(table)
+    writer.reset(b"a" * 60_000)
+    with raises_naming(InvalidInputError, "max_bytes"):
+        writer.step(0, b"b" * 60_000, 0, False, False)
+    actor.insert(table, 1)
+
+
+@pytest.mark.layouts(1)
+@pytest.mark.table(jpeg=["top"])
+def test_a_jpeg_path_does_not_quietly_take_a_neighbour(actor, table):
+    with raises_naming(InvalidInputError, "top.mask", "lose detail"):
+        actor.insert(table, {"top": picture(0), "top.mask": picture(0)})

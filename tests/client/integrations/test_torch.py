@@ -103,9 +103,11 @@ def test_what_torch_cannot_take_is_refused_by_name():
     absent = f"cuda:{torch.cuda.device_count()}"
     with raises_naming(InvalidInputError, "device", absent):
         to_torch(np.ones(2), absent)
-    for leaf, fact in (None, "NoneType"), ("text", "numbers"), (np.ones(2)[::-1], "negative"):
+    for leaf, fact in (object(), "numbers"), (np.ones(2)[::-1], "negative"):
         with raises_naming(InvalidInputError, "to_torch", fact):
             to_torch({"a": leaf})
+    with raises_naming(InvalidInputError, "fill", "uint16"):
+        to_torch(Ragged([np.uint16([1]), []])).padded(fill=-100)
 
 
 def test_publishing_a_network_points_to_its_state_dict(learner):
