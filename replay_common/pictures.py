@@ -1,8 +1,12 @@
 """Pictures that are kept as JPEG. Actors encode them, learners decode them, shards do neither."""
 
+import functools
+import itertools
 import math
+import operator
 import os
 import struct
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -61,8 +65,13 @@ class PictureField(VariableField):
         return bytes(simplejpeg().encode_jpeg(picture, self.quality, *colours))
 
     def check_blobs(self, blobs: list[bytes]) -> None:
-        for blob in filter(None, blobs):
-            if (claimed := _claimed_size(blob)) != self._size:
+        unchecked = list(filter(None, blobs))
+        if unchecked:  # One encoder gives all its pictures the same header.
+            header = unchecked[0][: _claimed_size(unchecked[0])[1]]
+            alike = operator.methodcaller("startswith", header)
+            unchecked = [unchecked[0], *itertools.filterfalse(alike, unchecked)]
+        for blob in unchecked:
+            if (claimed := _claimed_size(blob)[0]) != self._size:
                 got = "no sound header" if claimed is None else f"a header that says {claimed}"
                 raise InvalidInputError(
                     f"{self.path}: expected a JPEG whose height, width and channels are "
@@ -75,18 +84,15 @@ class PictureField(VariableField):
         pictures = recycled((len(blobs), self.row_bytes))
         places: dict[int, int] = {}  # where each blob first appears
         sources = np.array([places.setdefault(id(blob), n) for n, blob in enumerate(blobs)], int)
-        firsts = list(places.values())
-
-        def decode_part(part: list[int]) -> None:
-            for place in part:
-                self._decode_into(blobs[place], pictures[place])
-
-        threads = min(len(firsts) * self.row_bytes // _THREAD_BYTES, _cores(), _MOST_THREADS)
-        if threads < 2:
-            decode_part(firsts)
-        else:
-            with ThreadPoolExecutor(threads, "replay jpeg") as pool:
-                list(pool.map(decode_part, [firsts[n::threads] for n in range(threads)]))
+        self.check_blobs(blobs)
+        pending = iter(places.values())  # Threads take from it as they go, so none is left idle.
+        threads = min(len(places) * self.row_bytes // _THREAD_BYTES, _cores(), _MOST_THREADS)
+        decode = functools.partial(self._decode, blobs, pictures, pending)
+        helpers = [_pool(os.getpid()).submit(decode) for _ in range(1, threads)]
+        decode()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
         repeats = sources != np.arange(len(blobs))
         pictures[repeats] = pictures[sources[repeats]]
         return pictures.reshape(lead + self.shape)
@@ -94,20 +100,20 @@ class PictureField(VariableField):
     def decode_all(self, outputs: list[Array], lead: tuple[int, ...]) -> list[Any]:
         return list(self.decode(np.stack(outputs), (len(outputs), *lead)))
 
-    def _decode_into(self, blob: bytes, row: Array) -> None:
-        if not blob:
-            row[:] = 0
-            return
-        self.check_blobs([blob])
-        colours = "RGB" if self._size[2] == 3 else "GRAY"
-        room = np.empty_like(row) if self._channels_first else row
-        decode_jpeg = simplejpeg().decode_jpeg
+    def _decode(self, blobs: list[bytes], pictures: Array, places: Iterator[int]) -> None:
+        decode_jpeg, colours = simplejpeg().decode_jpeg, "RGB" if self._size[2] == 3 else "GRAY"
+        scratch = np.empty(self._size, np.uint8) if self._channels_first else None
         try:
-            picture = decode_jpeg(blob, colours, buffer=room)
+            for place in places:
+                if not blobs[place]:
+                    pictures[place] = 0
+                elif scratch is None:
+                    decode_jpeg(blobs[place], colours, buffer=pictures[place])
+                else:
+                    decode_jpeg(blobs[place], colours, buffer=scratch)
+                    pictures[place].reshape(self.shape)[:] = scratch.transpose(2, 0, 1)
         except ValueError as error:
             raise ReplayError(f"{self.path}: a stored JPEG can't be decoded ({error})") from None
-        if self._channels_first:
-            row.reshape(self.shape)[:] = picture.transpose(2, 0, 1)
 
     def __str__(self) -> str:
         return f"{super().__str__()} as JPEG of quality {self.quality}"
@@ -123,15 +129,22 @@ def simplejpeg() -> Any:
     return simplejpeg
 
 
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, since a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(_MOST_THREADS, "replay jpeg")
+
+
 def _cores() -> int:
     """Those that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _claimed_size(blob: bytes) -> tuple[int, ...] | None:
+def _claimed_size(blob: bytes) -> tuple[tuple[int, ...] | None, int]:
+    """And how many of the first bytes tell it."""
     at = 2
     if not blob.startswith(b"\xff\xd8"):
-        return None
+        return None, 0
     for _ in range(_MOST_SEGMENTS):
         if at + _SEGMENT.size + _FRAME.size > len(blob):
             break
@@ -140,6 +153,6 @@ def _claimed_size(blob: bytes) -> tuple[int, ...] | None:
             break
         if marker in _FRAME_MARKERS:
             bits, *size = _FRAME.unpack_from(blob, at + _SEGMENT.size)
-            return tuple(size) if bits == 8 else None
+            return tuple(size) if bits == 8 else None, at + _SEGMENT.size + _FRAME.size
         at += 2 + length
-    return None
+    return None, 0

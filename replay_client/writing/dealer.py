@@ -20,6 +20,7 @@ from replay_common.settings import TableSpec
 from replay_common.steps import LatePriorities, Steps
 from replay_common.wire import inserts
 from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.framing import Frame, serialized
 from replay_common.wire.schemas import write_schema
 
 _MOVE_AFTER = 2.0  # seconds that an open episode stays with a shard that is down
@@ -81,19 +82,22 @@ class Dealer:
             request = pb.InsertRequest(cut=names[:_MOST_TRUNCATIONS])
             has_late = late is not None and self._add_late(request, index, part, late)
             if part is not None:
-                self._add_steps(request, part, keep_stamps=has_late)
-            if part is not None or has_late or names:
+                self._send_steps(stream, request, part, keep_stamps=has_late)
+            elif has_late or names:
                 _send(stream, request)
             for start in range(_MOST_TRUNCATIONS, len(names), _MOST_TRUNCATIONS):
                 _send(stream, pb.InsertRequest(cut=names[start : start + _MOST_TRUNCATIONS]))
 
-    def _add_steps(self, request: pb.InsertRequest, steps: Steps, keep_stamps: bool) -> None:
+    def _send_steps(
+        self, stream: Stream, request: pb.InsertRequest, steps: Steps, keep_stamps: bool
+    ) -> None:
         assert steps.stamps is not None
         request.tally = int(steps.stamps.max())
         if not keep_stamps and (steps.stamps[1:] > steps.stamps[:-1]).all():
             steps.stamps = None  # the steps are in order already
         packed = inserts.pack_steps(steps, self._schema, self._spec)
-        inserts.write_steps(request.steps, packed, self._schema)
+        framed = inserts.write_steps(request.STEPS_FIELD_NUMBER, packed, self._schema)
+        _send(stream, request, framed, count=steps.count)
 
     def _add_late(
         self, request: pb.InsertRequest, index: int, steps: Steps | None, late: LatePriorities
@@ -198,10 +202,10 @@ class Dealer:
         return f"{reason}: {shard} is still working on them"
 
 
-def _send(stream: Stream, request: pb.InsertRequest) -> None:
+def _send(stream: Stream, request: pb.InsertRequest, *frames: Frame, count: int = 0) -> None:
     request.sequence = stream.sent + 1
-    payload = request.SerializeToString()
-    stream.send(Request(payload, payload, request.steps.count))
+    payload = serialized(request, *frames)
+    stream.send(Request(payload, payload, count))
 
 
 def _flushed(stream: Stream, confirmed: Callable[[], bool]) -> bool:

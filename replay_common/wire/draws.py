@@ -10,7 +10,10 @@ from replay_common.drawn import Drawn, Outputs
 from replay_common.views.view import View
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire import tensors
+from replay_common.wire.framing import Frame, frame, frame_array, frame_chunks, frame_rows
 from replay_common.wire.schemas import parse_schema
+
+_ChunksEntry = pb.Drawn.ChunksEntry
 
 
 @functools.lru_cache(maxsize=64)
@@ -38,6 +41,30 @@ def _parse_view(data: bytes) -> View | None:
     view_type: type[View] = getattr(module, given.DESCRIPTOR.name)
     fields = given.DESCRIPTOR.fields_by_name
     return view_type.from_options({option: getattr(given, option) for option in fields})
+
+
+def write_drawn(place: int, drawn: Drawn, schema: bytes) -> Frame:
+    """As field number `place` of a response."""
+    frames = [
+        frame_array(pb.Drawn.KEYS_FIELD_NUMBER, drawn.keys),
+        frame_array(pb.Drawn.PROBABILITIES_FIELD_NUMBER, drawn.probabilities),
+    ]
+    for chunked, chunks in drawn.chunks.items():
+        entry = _ChunksEntry(key=chunked)
+        value = frame_chunks(_ChunksEntry.VALUE_FIELD_NUMBER, chunks)
+        frames.append(frame(pb.Drawn.CHUNKS_FIELD_NUMBER, entry, value))
+    for (name, number), array in drawn.outputs.items():
+        if number is None or number in drawn.chunks:
+            tensor = frame_array(pb.Output.TENSOR_FIELD_NUMBER, array)
+        else:
+            tensor = frame_rows(pb.Output.TENSOR_FIELD_NUMBER, array, drawn.schema.fields[number])
+        frames.append(frame(pb.Drawn.OUTPUTS_FIELD_NUMBER, _output(name, number), tensor))
+    return frame(place, pb.Drawn(schema=schema), *frames)
+
+
+@functools.lru_cache(maxsize=1024)
+def _output(name: str, number: int | None) -> pb.Output:
+    return pb.Output(name=name, field=number)
 
 
 def read_drawn(message: pb.Drawn) -> Drawn:

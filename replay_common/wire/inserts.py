@@ -22,6 +22,7 @@ from replay_common.steps import (
 )
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire import tensors
+from replay_common.wire.framing import Frame, frame, frame_columns
 
 _RUN_TENSORS = {
     "episode": ("episodes", "uint64"),
@@ -41,15 +42,10 @@ def pack_steps(steps: Steps, schema: Schema, spec: TableSpec) -> ChunkedSteps:
     return ChunkedSteps(steps, packed)
 
 
-def write_steps(message: pb.Steps, packed: ChunkedSteps, schema: Schema) -> None:
+def write_steps(place: int, packed: ChunkedSteps, schema: Schema) -> Frame:
+    """As field number `place` of a message."""
     steps = packed.steps
-    message.count = steps.count
-    for number, rows in enumerate(steps.columns):
-        column = message.columns.add()
-        if number in packed.chunks:
-            tensors.write_chunks(column.chunks, packed.chunks[number])
-        else:
-            tensors.write_rows(column.plain, rows, schema.fields[number])
+    message = pb.Steps(count=steps.count)
     if steps.runs is not None:
         for name, (tensor, _) in _RUN_TENSORS.items():
             tensors.write_array(getattr(message.runs, tensor), steps.runs[name])
@@ -61,6 +57,10 @@ def write_steps(message: pb.Steps, packed: ChunkedSteps, schema: Schema) -> None
                 tensors.write_array(message.unprioritized, missing)
     if steps.stamps is not None:
         tensors.write_array(message.stamps, steps.stamps)
+    columns = [packed.chunks.get(number, rows) for number, rows in enumerate(steps.columns)]
+    return frame(
+        place, message, *frame_columns(pb.Steps.COLUMNS_FIELD_NUMBER, schema.fields, columns)
+    )
 
 
 def read_steps(

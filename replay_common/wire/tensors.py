@@ -12,24 +12,12 @@ from replay_common.fields import Field
 from replay_common.limits import MAX_AXES, within
 from replay_common.wire import replay_pb2 as pb
 
-# Writers fill a message in place: one that is built apart is copied into its parent.
-
 
 def write_array(tensor: pb.Tensor, array: Array) -> None:
+    """In place, since a message that is built apart is copied into its parent."""
     tensor.dtype = name_of(array.dtype)
     tensor.shape.extend(array.shape)
     tensor.data = array.tobytes()
-
-
-def write_rows(tensor: pb.Tensor, rows: Rows, field: Field) -> None:
-    tensor.dtype = field.dtype
-    tensor.shape.extend(rows.shape[:-1] + field.shape)
-    tensor.data = rows.tobytes()
-
-
-def write_chunks(message: pb.Chunks, chunks: Chunks) -> None:
-    message.blobs.extend(chunks.blobs)
-    message.rows = chunks.rows.astype(np.uint8).tobytes()
 
 
 def read_vector(tensor: pb.Tensor, dtype: str, where: str, length: int | None = None) -> Array:

@@ -13,15 +13,14 @@ from replay_common.addresses import split_address
 from replay_common.errors import InvalidInputError, ReplayError
 from replay_common.settings import table_named
 from replay_common.wire import replay_pb2 as pb
-from replay_common.wire.draws import read_view
+from replay_common.wire.draws import read_view, write_drawn
+from replay_common.wire.framing import Frame, serialized
 from replay_common.wire.inserts import pack_steps, read_insertion, read_updates, write_steps
 from replay_common.wire.schemas import read_schema, write_schema, write_spec
 from replay_common.wire.tensors import write_array
 from replay_common.wire.versions import PROTOCOL, PROTOCOL_KEY, refuse_unknown_fields
 from replay_server.config import ShardConfig
-from replay_server.core.records import Buffers
 from replay_server.monitoring.stats import Stats, table_info
-from replay_server.rpc.framing import write_drawn
 from replay_server.rpc.gossip import Gossip
 from replay_server.rpc.routing import Context, parsed, refusal_for, shortened
 from replay_server.rpc.weights import Weights
@@ -134,12 +133,12 @@ class Handlers:
                     self.measured[served].answered("update", start)
             except Exception as error:
                 response = pb.SampleResponse(refusal=refusal_for(error, context))
-            await context.write(b"".join([response.SerializeToString(), *drawn]))
+            await context.write(serialized(response, *drawn))
 
     async def _draw(
         self, served: ServedTable, draw: pb.Draw, response: pb.SampleResponse
-    ) -> Buffers:
-        """Fills in all of `response` but what was drawn, which it returns serialized."""
+    ) -> list[Frame]:
+        """Fills in all of `response` but what was drawn, which it returns framed."""
         view, table, status = read_view(draw.view), served.table, response.status
         request = DrawRequest(
             view, draw.count, draw.distinct, draw.admitted, draw.chunks, tuple(draw.fields)
@@ -154,7 +153,7 @@ class Handlers:
         if drawn is None:
             return []
         self.measured[served].ages.drew(drawn.keys, time.time())
-        return write_drawn(pb.SampleResponse, drawn, self._schema(served))
+        return [write_drawn(response.DRAWN_FIELD_NUMBER, drawn, self._schema(served))]
 
     async def update_priorities(
         self, request: pb.UpdatePrioritiesRequest, _: Context
@@ -178,15 +177,15 @@ class Handlers:
         await waiting.wait_for_change(request.version, request.lacks_data, reason)
         return pb.WaitResponse()
 
-    async def last(self, request: pb.LastRequest, context: Context) -> pb.LastResponse:
+    async def last(self, request: pb.LastRequest, context: Context) -> pb.LastResponse | bytes:
         _check_client(served := self._served(request.table), context)
         response = pb.LastResponse(version=served.waiting.version)
         if served.table.size:
             response.time, response.writer, response.tally = served.table.newest
             drawn = served.table.last()
             drawn.unpack(drawn.chunks.keys() - drawn.schema.varying)
-            buffers = write_drawn(pb.LastResponse, drawn, self._schema(served))
-            response.MergeFromString(b"".join(buffers))
+            framed = write_drawn(response.DRAWN_FIELD_NUMBER, drawn, self._schema(served))
+            return serialized(response, framed)
         return response
 
     async def info(self, request: pb.InfoRequest, _: Context) -> pb.InfoResponse:
@@ -195,7 +194,7 @@ class Handlers:
     async def stats(self, request: pb.StatsRequest, _: Context) -> pb.StatsResponse:
         return await self.measured.read()
 
-    async def read(self, request: pb.ReadRequest, context: Context) -> pb.ReadResponse:
+    async def read(self, request: pb.ReadRequest, context: Context) -> pb.ReadResponse | bytes:
         _check_client(served := self._served(request.table), context)
         table = served.table
         start = min(max(request.start, table.evicted), table.inserted)
@@ -205,10 +204,13 @@ class Handlers:
         if start < stop:
             steps = read_page(table, start, stop)
             response.stop = start + steps.count
-            plain = dataclasses.replace(table.spec, compression="none")
-            write_steps(response.steps, pack_steps(steps, table.schema, plain), table.schema)
             if steps.runs is not None:
                 write_array(response.writers, steps.runs["sender"])
+            plain = dataclasses.replace(table.spec, compression="none")
+            packed = pack_steps(steps, table.schema, plain)
+            return serialized(
+                response, write_steps(response.STEPS_FIELD_NUMBER, packed, table.schema)
+            )
         return response
 
     async def publish(self, context: Context) -> pb.PublishResponse:

@@ -155,7 +155,7 @@ class BlobColumn(ChunkColumn):
 
     def __init__(self, codec: Codec, ring: Ring) -> None:
         super().__init__(codec, ring)
-        self._chunks = Pool(**_CHUNK, digest=np.uint64)
+        self._chunks = Pool(**_CHUNK, digest=np.uint64, listed=bool)
         self._by_digest: dict[int, int] = {}
 
     def take_in(self, cells: Array, chunks: Chunks | None) -> Array:
@@ -166,6 +166,7 @@ class BlobColumn(ChunkColumn):
         table["size"][fresh], table["rows"][fresh] = sizes_of(chunks.blobs), 1
         found = np.fromiter(map(self._by_digest.setdefault, digests, fresh.tolist()), np.int64)
         held = found != fresh
+        table["listed"][fresh] = ~held  # in `_by_digest`, which has one value for each digest
         held[held] = table["blob"][found[held]] == blobs[held]  # or only the digests are equal
         self.chunk_bytes += int((table["size"][fresh[~held]] + np.int64(self.overhead)).sum())
         table.free(fresh[held])
@@ -174,10 +175,8 @@ class BlobColumn(ChunkColumn):
         return stored
 
     def _free(self, numbers: Array) -> None:
-        digests = self._chunks["digest"][numbers].tolist()
-        for digest, number in zip(digests, numbers.tolist(), strict=True):
-            if self._by_digest.get(digest) == number:  # or another value has the same digest
-                del self._by_digest[digest]
+        listed = numbers[self._chunks["listed"][numbers]]
+        list(map(self._by_digest.pop, self._chunks["digest"][listed].tolist()))
         super()._free(numbers)
 
     def merge_copies(self, cells: Array, firsts: Array, earlier: Array) -> None:

@@ -100,9 +100,10 @@ def test_a_step_of_more_values_than_one_message_may_list(actor, learner, table):
 
 @pytest.mark.parametrize("call", ["insert_batch", "insert_episode", "step"])
 def test_large_values_are_split_by_their_sizes(actor, learner, table, call, monkeypatch):
-    def noting(request, steps, schema):
-        write_steps(request, steps, schema)
-        sizes.append(request.ByteSize())
+    def noting(place, steps, schema):
+        framed = write_steps(place, steps, schema)
+        sizes.append(framed.size)
+        return framed
 
     sizes, values = [], [bytes([n]) * (limits.MIB if n < 6 else 1) for n in range(12)]
     monkeypatch.setattr("replay_client.writing.request_size._MOST_BYTES", 3 * limits.MIB)

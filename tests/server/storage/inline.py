@@ -54,13 +54,18 @@ async def insert(served, sender, request):
     return await served.insert(insertion, request.SerializeToString())
 
 
+def steps_message(packed, schema):
+    framed = inserts.write_steps(pb.InsertRequest.STEPS_FIELD_NUMBER, packed, schema)
+    return pb.InsertRequest.FromString(b"".join(framed.buffers)).steps
+
+
 def contents(table):
     """All that a restart must bring back, in a form that compares with ==."""
     steps, senders = pb.Steps(), []
     if table.size:
         page = read_page(table, table.evicted, table.inserted)
         plain = dataclasses.replace(table.spec, compression="none")
-        inserts.write_steps(steps, inserts.pack_steps(page, table.schema, plain), table.schema)
+        steps = steps_message(inserts.pack_steps(page, table.schema, plain), table.schema)
         senders = page.runs["sender"].tolist()
     masses, awaited = getattr(table.selector, "masses", None), table.selector.awaited
     return {
@@ -115,9 +120,8 @@ class Traffic:
         priorities = np.where(rng.random(count) < 0.3, np.nan, rng.exponential(2, count))
         split = self.schema.obs_fields
         steps = Steps(count, columns[:split], columns[split:], runs, priorities, stamps)
-        inserts.write_steps(
-            request.steps, inserts.pack_steps(steps, self.schema, spec), self.schema
-        )
+        packed = inserts.pack_steps(steps, self.schema, spec)
+        request.steps.CopyFrom(steps_message(packed, self.schema))
         earlier = np.arange(max(self._stamp - 20, 0), self._stamp)
         late = LatePriorities(earlier, rng.exponential(2, len(earlier)), stamps[::2])
         inserts.write_late(request.late, late)

@@ -1,4 +1,4 @@
-"""The shard frames drawn arrays itself, and must agree with protobuf."""
+"""Arrays are framed by hand, which must agree with protobuf."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,13 @@ from replay_common.nests import infer
 from replay_common.schema import Schema
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire import tensors
-from replay_server.rpc.framing import write_drawn
+from replay_common.wire.draws import write_drawn
+from replay_common.wire.framing import serialized
+
+
+def reparsed(drawn):
+    framed = write_drawn(pb.SampleResponse.DRAWN_FIELD_NUMBER, drawn, b"schema")
+    return pb.SampleResponse.FromString(serialized(pb.SampleResponse(), framed))
 
 
 @pytest.mark.parametrize("edge", [0, 2**7, 2**14, 2**21])
@@ -22,8 +28,7 @@ def test_lengths_on_both_sides_of_a_longer_prefix(edge):
         tensors.write_array(expected.drawn.keys, keys)
         tensors.write_array(expected.drawn.probabilities, chances)
         drawn = Drawn(schema, {("item", 0): rows}, {}, keys, chances)
-        framed = b"".join(write_drawn(pb.SampleResponse, drawn, b"schema"))
-        assert pb.SampleResponse.FromString(framed) == expected
+        assert reparsed(drawn) == expected
 
 
 def test_large_blobs_are_framed_as_protobuf_would_frame_them():
@@ -31,7 +36,7 @@ def test_large_blobs_are_framed_as_protobuf_would_frame_them():
     sent = {0: Chunks(blobs, np.arange(1, 5)), 1: Chunks(blobs[:2], np.ones(2, int))}
     sent[300] = sent[0]
     drawn = Drawn(None, {}, sent, np.arange(2), np.ones(2))
-    got = pb.SampleResponse.FromString(b"".join(write_drawn(pb.SampleResponse, drawn, b"schema")))
+    got = reparsed(drawn)
     assert got.drawn.schema == b"schema"
     assert {n: (each.blobs[:], list(each.rows)) for n, each in got.drawn.chunks.items()} == {
         n: (each.blobs, each.rows.tolist()) for n, each in sent.items()
