@@ -130,6 +130,11 @@ def sizes_of(blobs: Any) -> Array:
     return np.fromiter(map(len, blobs), np.int64, len(blobs))
 
 
+def picked(array: Array, order: Array | None) -> Array:
+    """A copy of these entries, or of all as they stand."""
+    return array.copy() if order is None else array.take(order, axis=0)
+
+
 def ranges(starts: Array, lengths: Array) -> Array:
     """`range(start, start + length)` for each pair, end to end."""
     ends = np.cumsum(lengths)

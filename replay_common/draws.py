@@ -24,7 +24,7 @@ class Shortfall:
 
 def check_draw(spec: TableSpec, view: object, count: int, distinct: bool) -> None:
     """Refuses a draw that no data could ever meet."""
-    if not isinstance(view, View | None):
+    if view is not None and not isinstance(view, View):
         raise InvalidInputError(
             f"view must be one such as Transitions(...), Sequences(...) or Episodes(...); "
             f"got {view!r}"

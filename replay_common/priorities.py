@@ -28,8 +28,8 @@ def checked_priorities(priorities: Any, count: int | None, of: str, most: float)
         raise InvalidInputError(
             f"expected one priority for each of {count:,} {of}, got shape {given.shape}"
         )
-    values: Array = np.abs(given.astype(np.float64).reshape(-1))
-    if values.size and not values.max() <= most:
+    values: Array = np.abs(given.reshape(-1), dtype=np.float64)
+    if values.size and not values[values.argmax()] <= most:  # quicker than max, and finds NaN too
         position = int(np.argmin(values <= most))
         bound = f", at most {most:.3g}" if np.isfinite(values[position]) else ""
         raise InvalidInputError(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replay_client.batch import Anneal, Batch
-from replay_common.arrays import Array
+from replay_common.arrays import Array, picked
 from replay_common.chunks import Chunks
 from replay_common.drawn import Drawn, Label
 from replay_common.errors import ReplayError
@@ -32,13 +32,18 @@ class Unweighted(NamedTuple):
         return Batch(self.data, self.keys, self.probabilities, weights)
 
 
-def assemble(parts: list[Drawn], order: Array, choice: Choice, batches: int) -> list[Unweighted]:
-    """`order` picks the draws from the parts end to end. The results share no memory."""
+def assemble(
+    parts: list[Drawn], order: Array | None, choice: Choice, batches: int
+) -> list[Unweighted]:
+    """`order` picks the draws from the parts end to end, or is None for all as they stand.
+
+    The results share no memory.
+    """
     drawn = _concatenate(parts)
     choice.view.check_batch(drawn, choice.step)
     drawn.outputs = only(choice.view.arrange(drawn.outputs, order), choice.labels)
-    keys = drawn.keys.take(order).reshape(batches, -1)
-    probabilities = drawn.probabilities.take(order).reshape(batches, -1)
+    keys = picked(drawn.keys, order).reshape(batches, -1)
+    probabilities = picked(drawn.probabilities, order).reshape(batches, -1)
     ratios = np.minimum.reduce(probabilities, 1, keepdims=True) / probabilities
     log_weights = [None] * batches if ratios.min() == 1 else np.log(ratios)
     data = nested(drawn, choice, batches)

@@ -58,7 +58,7 @@ class SampleLink(TableLink):
             if self._waiting_updates >= _UPDATES_PER_REQUEST:
                 self._worker.run(lambda: self._send({}, None))
 
-    def ask(self, draws: dict[int, pb.Draw], deadline: Deadline) -> dict[int, pb.SampleResponse]:
+    def ask(self, draws: dict[int, bytes], deadline: Deadline) -> dict[int, pb.SampleResponse]:
         """The responses by shard. A shard that goes down meanwhile is left out."""
         answers: _Answers = queue.SimpleQueue()
         self._worker.start(lambda: self._send(draws, answers))
@@ -85,7 +85,7 @@ class SampleLink(TableLink):
         return responses
 
     def _send(
-        self, draws: dict[int, pb.Draw], answers: _Answers | None, closing: bool = False
+        self, draws: dict[int, bytes], answers: _Answers | None, closing: bool = False
     ) -> None:
         self._waiting_updates = 0
         updates = self._update_requests(self._take_unsent(closing))
@@ -93,7 +93,7 @@ class SampleLink(TableLink):
             *earlier, last = updates.get(index) or [Request(b"", b"", 0)]
             if answers is not None and index in draws:
                 # Messages that are joined end to end parse as one.
-                last.payload += pb.SampleRequest(draw=draws[index]).SerializeToString()
+                last.payload += draws[index]
                 last.answer = functools.partial(_deliver, answers, index)
             for request in (*earlier, last):
                 self.streams[index].send(request)
@@ -102,7 +102,9 @@ class SampleLink(TableLink):
         """Each shard's requests: one, unless many threads updated at once."""
         if not taken:
             return {}
-        keys, priorities = map(np.concatenate, zip(*taken, strict=True))
+        keys, priorities = (
+            taken[0] if len(taken) == 1 else map(np.concatenate, zip(*taken, strict=True))
+        )
         bounds = [0, len(keys)]
         if len(self.streams) > 1:
             owners = (keys % len(self.streams)).astype(np.uint16)  # small enough for a radix sort

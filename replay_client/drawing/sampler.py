@@ -15,7 +15,7 @@ from replay_common.draws import Shortfall, check_draw, resolve_view, shortfall
 from replay_common.views.choice import Paths, choose
 from replay_common.views.view import View
 from replay_common.wire import replay_pb2 as pb
-from replay_common.wire.draws import read_drawn, write_view
+from replay_common.wire.draws import read_drawn, write_draw
 
 _ROUND_BYTES = 4 * limits.MIB  # more batches in one round than fit in this gain nothing
 _KEY_AND_PROBABILITY = 16  # bytes for each draw
@@ -43,7 +43,6 @@ class Sampler:
     def __post_init__(self) -> None:
         self._cluster = self.link.cluster
         check_draw(self.link.spec, self.view, self.batch_size, self.distinct)
-        self._view = write_view(self.view)
         self._statuses: Statuses = {}  # from the latest responses
         self._draw_bytes: int | None = None  # by the last round, if batches have one shape
 
@@ -71,8 +70,7 @@ class Sampler:
                 count = batches * self.batch_size
                 responses = self._ask(dict.fromkeys(live, count), deadline, admitted=not one_shard)
                 if one_shard and responses and responses[0].HasField("drawn"):
-                    parts = [read_drawn(responses[0].drawn)]
-                    return self._assemble(parts, np.arange(count), batches)
+                    return self._assemble([read_drawn(responses[0].drawn)], None, batches)
                 statuses = {index: response.status for index, response in responses.items()}
             if statuses and (shortfall := self._shortfall(statuses)):
                 if fresh:
@@ -117,14 +115,7 @@ class Sampler:
         self, counts: dict[int, int], deadline: Deadline, admitted: bool
     ) -> dict[int, pb.SampleResponse]:
         draws = {
-            index: pb.Draw(
-                view=self._view,
-                count=count,
-                distinct=self.distinct,
-                admitted=admitted,
-                chunks=True,
-                fields=self.fields,
-            )
+            index: write_draw(self.view, count, self.distinct, admitted, self.fields)
             for index, count in counts.items()
         }
         responses = self.link.ask(draws, deadline)
@@ -135,13 +126,13 @@ class Sampler:
         }
         return responses
 
-    def _assemble(self, parts: list[Drawn], order: Array, batches: int) -> list[Unweighted]:
+    def _assemble(self, parts: list[Drawn], order: Array | None, batches: int) -> list[Unweighted]:
         schema = parts[0].schema
         view = resolve_view(self.link.spec, self.view, schema)
         choice = choose(view, schema, self.fields)
         if not view.length_varies:
             blob_bytes = sum(part.chunk_bytes(schema.varying) for part in parts)
-            self._draw_bytes = view.cost(choice.step) + blob_bytes // len(order)
+            self._draw_bytes = view.cost(choice.step) + blob_bytes // (batches * self.batch_size)
         return assemble(parts, order, choice, batches)
 
     def round_size(self, most: int) -> int:

@@ -70,8 +70,9 @@ class Episodes(View):
             )
         limits.within(what, size + drawn.decoded_bytes(), limits.MAX_BATCH_BYTES)
 
-    def arrange(self, outputs: Outputs, order: Array) -> Outputs:
+    def arrange(self, outputs: Outputs, order: Array | None) -> Outputs:
         lengths = outputs.pop(("length", None))
+        order = np.arange(len(lengths)) if order is None else order
         firsts, lengths = (np.cumsum(lengths) - lengths)[order], lengths[order]
         steps, first_obs = ranges(firsts, lengths), firsts + order  # each has one more observation
         arranged: Outputs = {}

@@ -4,7 +4,7 @@ import abc
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 from replay_common import limits
-from replay_common.arrays import Array
+from replay_common.arrays import Array, picked
 from replay_common.drawn import Drawn, Label, Outputs
 from replay_common.errors import InvalidInputError
 
@@ -114,9 +114,12 @@ class View(abc.ABC):
         size = len(drawn.keys) * self.cost(step) + drawn.decoded_bytes()
         limits.within("bytes in one batch", size, limits.MAX_BATCH_BYTES)
 
-    def arrange(self, outputs: Outputs, order: Array) -> Outputs:
-        """In the learner: new arrays with the draws in this order, from the shards' end to end."""
-        return {label: rows.take(order, axis=0) for label, rows in outputs.items()}
+    def arrange(self, outputs: Outputs, order: Array | None) -> Outputs:
+        """In the learner: new arrays with the draws in this order, from the shards' end to end.
+
+        None keeps the order that they came in.
+        """
+        return {label: picked(rows, order) for label, rows in outputs.items()}
 
     def _check_numbers(self, **least: int) -> None:
         """Requires these options to be whole numbers, and the window to be within the limit."""

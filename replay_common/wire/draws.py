@@ -2,21 +2,37 @@
 
 import functools
 import importlib
+from typing import Any
 
 import numpy as np
 
-from replay_common.arrays import dtype_named
+from replay_common.arrays import dtype_named, name_of
 from replay_common.drawn import Drawn, Outputs
 from replay_common.views.view import View
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire import tensors
-from replay_common.wire.framing import Frame, frame, frame_array, frame_chunks, frame_rows
+from replay_common.wire.framing import Frame, frame, frame_array, frame_chunks, head, tensor_head
 from replay_common.wire.schemas import parse_schema
 
 _ChunksEntry = pb.Drawn.ChunksEntry
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
+def write_draw(
+    view: View | None, count: int, distinct: bool, admitted: bool, fields: tuple[str, ...]
+) -> bytes:
+    """A serialized request for a draw whose large fields stay in chunks."""
+    draw = pb.Draw(
+        view=write_view(view),
+        count=count,
+        distinct=distinct,
+        admitted=admitted,
+        chunks=True,
+        fields=fields,
+    )
+    return pb.SampleRequest(draw=draw).SerializeToString()
+
+
 def write_view(view: View | None) -> pb.View:
     """None asks for the table's default."""
     if view is None:
@@ -53,24 +69,37 @@ def write_drawn(place: int, drawn: Drawn, schema: bytes) -> Frame:
         entry = _ChunksEntry(key=chunked)
         value = frame_chunks(_ChunksEntry.VALUE_FIELD_NUMBER, chunks)
         frames.append(frame(pb.Drawn.CHUNKS_FIELD_NUMBER, entry, value))
+    return frame(place, pb.Drawn(schema=schema), *frames, _frame_outputs(drawn))
+
+
+def _frame_outputs(drawn: Drawn) -> Frame:
+    buffers: list[Any] = []
+    size = 0
     for (name, number), array in drawn.outputs.items():
         if number is None or number in drawn.chunks:
-            tensor = frame_array(pb.Output.TENSOR_FIELD_NUMBER, array)
+            dtype, shape = name_of(array.dtype), array.shape
         else:
-            tensor = frame_rows(pb.Output.TENSOR_FIELD_NUMBER, array, drawn.schema.fields[number])
-        frames.append(frame(pb.Drawn.OUTPUTS_FIELD_NUMBER, _output(name, number), tensor))
-    return frame(place, pb.Drawn(schema=schema), *frames)
+            field = drawn.schema.fields[number]
+            dtype, shape = field.dtype, array.shape[:-1] + field.shape
+        start = _output_head(name, number, dtype, shape, array.nbytes)
+        buffers += start, np.ascontiguousarray(array)
+        size += len(start) + array.nbytes
+    return Frame(buffers, size)
 
 
 @functools.lru_cache(maxsize=1024)
-def _output(name: str, number: int | None) -> pb.Output:
-    return pb.Output(name=name, field=number)
+def _output_head(
+    name: str, number: int | None, dtype: str, shape: tuple[int, ...], size: int
+) -> bytes:
+    label = pb.Output(name=name, field=number).SerializeToString()
+    tensor = tensor_head(pb.Output.TENSOR_FIELD_NUMBER, dtype, shape, size)
+    return head(pb.Drawn.OUTPUTS_FIELD_NUMBER, label + tensor, size)
 
 
 def read_drawn(message: pb.Drawn) -> Drawn:
     """The arrays are read-only. NumPy checks that each has the bytes that its shape needs."""
     schema = parse_schema(message.schema)
-    chunks = {number: tensors.read_chunks(each, "drawn") for number, each in message.chunks.items()}
+    chunks = {n: tensors.read_chunks(message.chunks[n], "drawn") for n in message.chunks}
     outputs: Outputs = {}
     for output in message.outputs:
         number, tensor = output.field if output.HasField("field") else None, output.tensor

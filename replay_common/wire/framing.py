@@ -32,7 +32,7 @@ def serialized(message: Message, *frames: Frame) -> bytes:
 def frame(place: int, message: Message, *frames: Frame) -> Frame:
     """Field number `place` of a parent, holding this message with these further fields."""
     buffers, size = _joined(message, frames)
-    start = _head(place, b"", size)
+    start = head(place, b"", size)
     return Frame([start, *buffers], len(start) + size)
 
 
@@ -76,23 +76,24 @@ def _joined(message: Message, frames: Iterable[Frame]) -> Frame:
 
 
 def _frame_tensor(place: int, dtype: str, shape: tuple[int, ...], data: Array) -> Frame:
-    start = _tensor_head(place, dtype, shape, data.nbytes)
+    start = tensor_head(place, dtype, shape, data.nbytes)
     return Frame([start, np.ascontiguousarray(data)], len(start) + data.nbytes)
 
 
 @functools.lru_cache(maxsize=1024)
-def _tensor_head(place: int, dtype: str, shape: tuple[int, ...], size: int) -> bytes:
+def tensor_head(place: int, dtype: str, shape: tuple[int, ...], size: int) -> bytes:
+    """All that comes before the `size` bytes of a tensor's data."""
     described = pb.Tensor(dtype=dtype, shape=shape).SerializeToString()
-    return _head(place, described + _head(pb.Tensor.DATA_FIELD_NUMBER, b"", size), size)
+    return head(place, described + head(pb.Tensor.DATA_FIELD_NUMBER, b"", size), size)
 
 
 @functools.lru_cache(maxsize=8192)
 def _blob_head(size: int) -> bytes:
-    return _head(pb.Chunks.BLOBS_FIELD_NUMBER, b"", size)
+    return head(pb.Chunks.BLOBS_FIELD_NUMBER, b"", size)
 
 
 @functools.lru_cache(maxsize=1024)
-def _head(place: int, start: bytes, following: int) -> bytes:
+def head(place: int, start: bytes, following: int) -> bytes:
     """The tag and length of a field that holds `start` and then `following` more bytes."""
     return _varint(place << 3 | _DELIMITED) + _varint(len(start) + following) + start
 

@@ -20,16 +20,18 @@ def refuse_unknown_fields(message: Message) -> None:
     if unknown := UnknownFieldSet(message):
         name = message.DESCRIPTOR.full_name.removeprefix("replay.v1.")
         raise UnknownFieldError(f"{name} has no field {unknown[0].field_number}")
-    for name in _nested(message.DESCRIPTOR):
-        value = getattr(message, name)
-        if not isinstance(value, Message):
-            for each in value:
+    for name, single in _nested(message.DESCRIPTOR):
+        if not single:
+            for each in getattr(message, name):
                 refuse_unknown_fields(each)
         elif message.HasField(name):
-            refuse_unknown_fields(value)
+            refuse_unknown_fields(getattr(message, name))
 
 
 @functools.cache
-def _nested(descriptor: Any) -> list[str]:
-    """The fields that hold messages. `ListFields` would copy every tensor's data."""
-    return [field.name for field in descriptor.fields if field.message_type is not None]
+def _nested(descriptor: Any) -> list[tuple[str, bool]]:
+    """The fields that hold messages, and whether each holds a single one.
+
+    `ListFields` would copy every tensor's data.
+    """
+    return [(each.name, each.has_presence) for each in descriptor.fields if each.message_type]

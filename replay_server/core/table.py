@@ -192,7 +192,7 @@ class TableShard:
 
     def reweigh(self, positions: Array, priorities: Array) -> None:
         """Sets the priorities of those of these steps that are held."""
-        if not (held := self.ring.holds(positions)).all():
+        if np.count_nonzero(held := self.ring.holds(positions)) < len(positions):
             positions, priorities = positions[held], priorities[held]
         self.indexes.reweighed(self.selector.update(self.ring.slot_of(positions), priorities))
 

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from replay_common import draws, limits
 from replay_common.arrays import Array
 from replay_common.drawn import Drawn
@@ -160,7 +162,7 @@ class ServedTable:
             with contextlib.suppress(DiskError):
                 self.changes.append(change)
             change.apply(table)
-        stale = len(keys) - int(table.ring.holds(change.positions).sum())
+        stale = len(keys) - int(np.count_nonzero(table.ring.holds(change.positions)))
         table.stale_updates += stale
         self.changes.append_counters()
         if table.selector.highest > highest:

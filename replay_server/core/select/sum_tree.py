@@ -55,7 +55,8 @@ class SumTree:
 
     def draw(self, points: Array, rng: np.random.Generator) -> Array:
         points.sort()
-        return rng.permutation(self.find(points))
+        rng.shuffle(slots := self.find(points))
+        return slots
 
     def masses(self, slots: Array) -> Array:
         return np.ones(len(slots)) if self._masses is None else self._masses[slots]
@@ -82,7 +83,7 @@ class SumTree:
                 rest -= running.take(chosen * count + draws)
         # BLAS may add up two rows in different orders, and so leave an empty leaf a hair's width.
         weights = children.take(draws * FAN_OUT + chosen)
-        if not weights.all():
+        if np.count_nonzero(weights) < count:
             empty = weights == 0
             nodes[empty] = self.find(targets[empty] * _RETRY_FACTOR)
         return nodes

@@ -33,10 +33,6 @@ class Column:
         """From cells as a codec gives them to cells as they are stored."""
         return cells
 
-    def hand_out(self, cells: list[Array]) -> tuple[list[Array], Chunks | None]:
-        """The reverse. The chunks outlive any eviction."""
-        return cells, None
-
     def share(self, cells: Array) -> None:
         """Gives these cells one more owner each."""
 
@@ -87,6 +83,7 @@ class ChunkColumn(Column):
         return used
 
     def hand_out(self, cells: list[Array]) -> tuple[list[Array], Chunks]:
+        """The reverse of `take_in`. The chunks outlive any eviction."""
         flat = np.concatenate([[0], *(each.reshape(-1) for each in cells)])
         numbers, chunk_of = np.unique(flat >> _ROW_BITS, return_inverse=True)
         rows = self._chunks["rows"][numbers].astype(np.int64)
@@ -163,14 +160,17 @@ class BlobColumn(ChunkColumn):
         table, blobs = self._chunks, as_objects(chunks.blobs)
         digests, fresh = list(map(xxh3_64_intdigest, chunks.blobs)), table.allocate(len(blobs))
         table["blob"][fresh], table["digest"][fresh] = blobs, digests
-        table["size"][fresh], table["rows"][fresh] = sizes_of(chunks.blobs), 1
+        sizes = sizes_of(chunks.blobs)
+        table["size"][fresh], table["rows"][fresh] = sizes, 1
         found = np.fromiter(map(self._by_digest.setdefault, digests, fresh.tolist()), np.int64)
         held = found != fresh
         table["listed"][fresh] = ~held  # in `_by_digest`, which has one value for each digest
-        held[held] = table["blob"][found[held]] == blobs[held]  # or only the digests are equal
-        self.chunk_bytes += int((table["size"][fresh[~held]] + np.int64(self.overhead)).sum())
-        table.free(fresh[held])
-        stored: Array = np.append(0, np.where(held, found, fresh))[cells] << _ROW_BITS
+        if held.any():
+            held[held] = table["blob"][found[held]] == blobs[held]  # or only the digests are equal
+            table.free(fresh[held])
+            fresh, sizes = np.where(held, found, fresh), sizes[~held]
+        self.chunk_bytes += int(sizes.sum()) + len(sizes) * self.overhead
+        stored: Array = np.append(0, fresh)[cells] << _ROW_BITS
         self.share(stored)
         return stored
 

@@ -6,12 +6,12 @@ import numpy as np
 
 from replay_common.arrays import Array
 from replay_common.chunks import Chunks
-from replay_common.drawn import Label, Outputs
+from replay_common.drawn import Outputs
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
 from replay_common.steps import RUN, ChunkedSteps, Name, Steps
 from replay_server.core.records import Buffers
-from replay_server.core.store.columns import COLUMNS, BlobColumn
+from replay_server.core.store.columns import COLUMNS, BlobColumn, ChunkColumn
 from replay_server.core.store.ring import Ring
 
 Break = tuple[int, int, int]  # a sender, its name for an episode, and the number of a step
@@ -26,6 +26,7 @@ class Store:
         self.schema, self.ring = schema, ring
         codecs = map(spec.codec, schema.fields)
         self.columns = [COLUMNS[type(codec)](codec, ring) for codec in codecs]
+        self._chunked = {n: c for n, c in enumerate(self.columns) if isinstance(c, ChunkColumn)}
         self._varying = [column for column in self.columns if isinstance(column, BlobColumn)]
         self.open: dict[Name, int] = {}  # the entry of each open episode
         self.expected_breaks: set[Break] = set()  # while a snapshot is being restored
@@ -119,15 +120,10 @@ class Store:
 
     def hand_out_drawn(self, outputs: Outputs) -> dict[int, Chunks]:
         """The chunks that these cells need, each once. Changes the cells to refer to them."""
-        by_field: dict[int, list[Label]] = {}
-        for label in outputs:
-            if label[1] is not None:
-                by_field.setdefault(label[1], []).append(label)
         found = {}
-        for number, labels in by_field.items():
-            cells, chunks = self.columns[number].hand_out([outputs[label] for label in labels])
-            if chunks is not None:
-                found[number] = chunks
+        for number, column in self._chunked.items():
+            if labels := [label for label in outputs if label[1] == number]:
+                cells, found[number] = column.hand_out([outputs[label] for label in labels])
                 outputs.update(zip(labels, cells, strict=True))
         return found
 
