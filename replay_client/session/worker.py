@@ -54,11 +54,12 @@ class Worker:
 
     def wake(self) -> None:
         """Asks for a tick soon."""
-        self.post(self._tick_soon)
+        if self._tick_at > time.monotonic() + _LINGER:  # or one is due, and has yet to begin
+            self.post(self._tick_soon)
 
     def stop(self) -> None:
         self._stopping = True
-        self.wake()
+        self.post(lambda: None)
 
     def _tick_soon(self) -> None:
         self._tick_at = min(self._tick_at, time.monotonic() + _LINGER)
