@@ -13,6 +13,9 @@ from replay_common.steps import Steps
 
 _USUAL_BYTES = limits.MIB
 _USUAL_BYTES_TO_PACK = 4 * limits.MIB  # more, since they shrink before they are sent
+# Of blobs, in one piece of a large call. Pieces of `_USUAL_BYTES` would each fill a request at once,
+# where those of fixed items mostly go in pairs, and a request costs a shard as much as many items.
+_PIECE_BYTES = 2 * _USUAL_BYTES
 _USUAL_STEPS = 16_384
 _MOST_BYTES = 64 * limits.MIB  # unless one step is larger
 _MOST_BLOBS = 200_000  # in a request: a shard limits the list elements in a message
@@ -33,7 +36,7 @@ def request_steps(schema: Schema, spec: TableSpec) -> int:
     return max(int(steps), 1)
 
 
-def spans(sizes: Array, most_steps: int, most_bytes: int = _USUAL_BYTES) -> Iterator[slice]:
+def spans(sizes: Array, most_steps: int, most_bytes: int = _PIECE_BYTES) -> Iterator[slice]:
     """Splits steps of these sizes. One that is too large by itself goes alone."""
     totals, start = np.cumsum(sizes), 0
     while start < len(sizes):
