@@ -17,7 +17,7 @@ from replay_client.writing.builder import (
 )
 from replay_client.writing.outbox import Outbox
 from replay_client.writing.writer import Writer, endings, flags
-from replay_common.arrays import Array
+from replay_common.arrays import Array, ranges
 from replay_common.errors import InvalidInputError
 from replay_common.fields import Copies
 from replay_common.schema import Schema
@@ -92,7 +92,7 @@ class _SingleBuilder(StepBuilder):
         self._name = first_name - 1  # each reset counts up
         self._stride = FIELDS + len(schema.fields)
         self._rows: list[Any] = []  # the rows, end to end
-        self._stamps: list[int] = []
+        self._spans: list[tuple[int, int]] = []  # of consecutive stamps: the first, and how many
         self._runs: list[tuple[int, int, int, int, int]] = []  # in the order of RUN's fields
         self._first_obs: list[Copies] = []  # of each run
         self._obs: Copies = []  # the observation that the next action acts on
@@ -109,9 +109,10 @@ class _SingleBuilder(StepBuilder):
 
     def add_rows(self, rows: Iterable[Entry], stamp: int) -> int:
         """Only the last row can have an ending, since a reset must come before another."""
+        before = len(self._rows)
         self._rows += itertools.chain.from_iterable(rows)
-        count = len(self._rows) // self._stride - len(self._stamps)
-        self._stamps += range(stamp, stamp + count)
+        count = (len(self._rows) - before) // self._stride
+        self._spans.append((stamp, count))
         last, start = self._rows[-self._stride :], self._length
         if start and self._runs:  # the last run goes on
             _, _, start, _, _ = self._runs.pop()
@@ -134,8 +135,8 @@ class _SingleBuilder(StepBuilder):
                     parts += [first[number], *later[done : done + length]]
                     done += length
             columns.append(field.rows(parts, len(parts)))
-        runs, stamps = np.array(self._runs, RUN), np.array(self._stamps, np.int64)
+        runs, stamps = np.array(self._runs, RUN), ranges(*np.array(self._spans).T)
         steps = Steps(len(stamps), columns[:split], columns[split:], runs, stamps=stamps)
         given = np.array(self._rows[PRIORITY :: self._stride]) if prioritized else None
-        self._rows, self._stamps, self._runs, self._first_obs = [], [], [], []
+        self._rows, self._spans, self._runs, self._first_obs = [], [], [], []
         return BuiltSteps(steps, None if given is None else self._lagged(stamps, given))
