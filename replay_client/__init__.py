@@ -2,13 +2,16 @@
 
 from replay_client.actor import Actor
 from replay_client.batch import Anneal, Batch
-from replay_client.info import ShardInfo, TableInfo
+from replay_client.info import ShardInfo, StageInfo, TableInfo
 from replay_client.learner import Learner
 from replay_client.moved import keep_old_names
+from replay_client.queues.lease import Lease
 from replay_client.session.forks import watch_forks
 from replay_client.writing.writer import Writer
 from replay_common.errors import (
     InvalidInputError,
+    LeaseLostError,
+    QueueEndedError,
     ReplayError,
     ReplayTimeoutError,
     UnauthorizedError,
@@ -28,11 +31,15 @@ __all__ = [
     "Episodes",
     "InvalidInputError",
     "Learner",
+    "Lease",
+    "LeaseLostError",
+    "QueueEndedError",
     "Ragged",
     "ReplayError",
     "ReplayTimeoutError",
     "Sequences",
     "ShardInfo",
+    "StageInfo",
     "TableInfo",
     "Transitions",
     "UnauthorizedError",

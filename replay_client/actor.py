@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from replay_client.client import Client
+from replay_client.queues import inserts
+from replay_client.queues.link import QueueLink
 from replay_client.session.cluster import Cluster
 from replay_client.session.session import Session
 from replay_client.weights import fetch
@@ -25,7 +27,8 @@ class Actor(Client[Outbox]):
 
     def insert(self, table: str, item: Any, priority: Any = None) -> None:
         """One item: arrays, scalars, text or bytes, nested in dicts, tuples or lists."""
-        outbox = self._link(table)
+        if isinstance(outbox := self._any_link(table), QueueLink):
+            return inserts.insert(outbox, item, priority)
         priority = NO_PRIORITY if priority is None else outbox.checked_priority(priority)
         if outbox.copy_item is None:
             outbox.declaration.declare(False, lambda: _proposal(outbox, item))
@@ -36,7 +39,15 @@ class Actor(Client[Outbox]):
 
     def insert_batch(self, table: str, batch: Any, priorities: Any = None) -> None:
         """Many items, as one with a leading axis on every leaf."""
-        bulk.insert_batch(self._link(table), batch, priorities)
+        if isinstance(link := self._any_link(table), QueueLink):
+            return inserts.insert_batch(link, batch, priorities)
+        bulk.insert_batch(link, batch, priorities)
+
+    def insert_group(
+        self, table: str, batch: Any, *, priority: Any = None, version: int = 0
+    ) -> None:
+        """One group for a queue, with a leading axis on every leaf. It is stored whole, or not."""
+        inserts.insert_group(self._queue(table), batch, priority, version)
 
     def insert_episode(
         self, table: str, episode: Mapping[str, Any], priorities: Any = None
@@ -85,7 +96,7 @@ class Actor(Client[Outbox]):
         deadline = self._session.deadline(timeout)
         return fetch(self._session.cluster(deadline), max(floor, 0), deadline)
 
-    def _new_link(self, session: Session[Outbox], cluster: Cluster, table: str) -> Outbox:
+    def _new_link(self, session: Session, cluster: Cluster, table: str) -> Outbox:
         return Outbox(session, cluster, table)
 
 

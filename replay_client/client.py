@@ -1,19 +1,28 @@
 """What actors and learners have in common."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import TracebackType
-from typing import Any, Generic, Self
+from typing import Any, Generic, Self, TypeVar
 
 from replay_client.info import TableInfo, table_info
+from replay_client.queues.lease import Lease
+from replay_client.queues.link import QueueLink
+from replay_client.queues.taking import Leases, take_one
 from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
-from replay_client.session.session import BRIEF_FLUSH, Link, Session
+from replay_client.session.link import TableLink
+from replay_client.session.session import BRIEF_FLUSH, Session
 from replay_common.addresses import parse_addresses
 from replay_common.connection import Access, check_token
 from replay_common.errors import InvalidInputError
-from replay_common.limits import real_number
+from replay_common.leases import checked_take
+from replay_common.limits import real_number, whole_number
 from replay_common.tls import TLS, tls_from_environment
+from replay_common.views.choice import checked_paths
+
+Link = TypeVar("Link", bound=TableLink)  # to a table that is no queue
+_MAX_PREFETCH = 1024
 
 
 class Client(Generic[Link]):
@@ -37,23 +46,37 @@ class Client(Generic[Link]):
             tls or tls_from_environment(),
             real_number("connect_timeout", connect_timeout, 0),
         )
-        self._current: Session[Link] = Session(self._addresses, self._access, self)
+        self._current: Session = Session(self._addresses, self._access, self)
 
     @property
-    def _session(self) -> Session[Link]:
+    def _session(self) -> Session:
         if self._current.pid != os.getpid():
             self._current = Session(self._addresses, self._access, self)
         return self._current
 
-    def _link(self, table: str, deadline: Deadline | None = None) -> Link:
+    def _any_link(self, table: str, deadline: Deadline | None = None) -> Link | QueueLink:
         link = self._current.links.get(table) if type(table) is str else None
         if link is None or link.needs_check:
             session = self._session
-            link = session.link(table, self._new_link, deadline or session.deadline())
+            link = session.link(table, self._make_link, deadline or session.deadline())
             link.check()
+        return link  # type: ignore[return-value]
+
+    def _link(self, table: str, deadline: Deadline | None = None) -> Link:
+        if isinstance(link := self._any_link(table, deadline), QueueLink):
+            raise link.spec.wrong_kind()
         return link
 
-    def _new_link(self, session: Session[Link], cluster: Cluster, table: str) -> Link:
+    def _queue(self, table: str, deadline: Deadline | None = None) -> QueueLink:
+        if not isinstance(link := self._any_link(table, deadline), QueueLink):
+            raise link.spec.wrong_kind()
+        return link
+
+    def _make_link(self, session: Session, cluster: Cluster, table: str) -> TableLink:
+        make = QueueLink if cluster.tables[table].traits.queue else self._new_link
+        return make(session, cluster, table)
+
+    def _new_link(self, session: Session, cluster: Cluster, table: str) -> Link:
         raise NotImplementedError
 
     def tables(self) -> list[str]:
@@ -67,12 +90,55 @@ class Client(Generic[Link]):
         deadline = self._session.deadline()
         return table_info(self._session.cluster(deadline), table, deadline)
 
+    def take(
+        self,
+        table: str,
+        groups: int = 1,
+        *,
+        stage: str | None = None,
+        at_least: int | None = None,
+        min_version: int | None = None,
+        fields: Iterable[str] | None = None,
+        timeout: float | None = None,
+    ) -> Lease:
+        """Waits until `at_least` of a queue's groups are ready, and leases up to `groups`.
+
+        `at_least` defaults to `groups` at the last stage, and to 1 before it. Ready groups below
+        `min_version` are dropped. Once none can come any more, it raises `QueueEndedError`.
+        """
+        deadline = self._session.deadline(timeout)
+        link = self._queue(table, deadline)
+        take = checked_take(link.spec, stage, groups, at_least, min_version, checked_paths(fields))
+        return take_one(self, link, take, deadline)
+
+    def leases(
+        self,
+        table: str,
+        groups: int = 1,
+        *,
+        prefetch: int = 0,
+        stage: str | None = None,
+        at_least: int | None = None,
+        min_version: int | None = None,
+        fields: Iterable[str] | None = None,
+        timeout: float | None = None,
+    ) -> Iterator[Lease]:
+        """Takes, up to `prefetch` ahead, until the queue has ended. `timeout` is for each one."""
+        link = self._queue(table, self._session.deadline(timeout))
+        take = checked_take(link.spec, stage, groups, at_least, min_version, checked_paths(fields))
+        prefetch = whole_number("prefetch", prefetch, 0, _MAX_PREFETCH)
+        return Leases(self, link, take, prefetch, timeout)
+
+    def end_input(self, table: str) -> None:
+        """Flushes this client's inserts. Then the queue refuses all others, and drains."""
+        self._queue(table).end_input()
+
     def flush(self, timeout: float | None = None) -> None:
         """Returns once the shards have confirmed all that this client has written."""
         self._session.flush(self._session.deadline(timeout))
 
     def close(self) -> None:
-        """Truncates open episodes, flushes, and disconnects even if that fails."""
+        """Truncates open episodes, releases leases, flushes, and disconnects even if that fails."""
         self._session.close()
 
     def __enter__(self) -> Self:

@@ -1,7 +1,8 @@
 """A table's counters."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
@@ -19,7 +20,10 @@ class _Counters:
     evicted: int
     stale_updates: int
     dropped: int
-    """Steps that an episodic table could not keep because their episode had lost its start."""
+    """Steps that an episodic table could not keep because their episode had lost its start.
+
+    Of a queue: groups that `keep` or `min_version` dropped.
+    """
     waiting: tuple[str, ...]
     """Who is waiting, and why."""
 
@@ -35,13 +39,38 @@ class ShardInfo(_Counters):
 
 
 @dataclass(frozen=True, kw_only=True)
+class StageInfo:
+    ready: int
+    leased: int
+    """These two count groups."""
+    oldest: float
+    """Seconds since the first of those reached the stage."""
+    oldest_lease: float
+    """Seconds since the oldest lease was taken."""
+    takes: int
+    reason: str
+    """How many takes are waiting, and why the first of them is."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class TableInfo(_Counters):
     name: str
     kind: str
     shards: tuple[ShardInfo, ...]
+    stages: dict[str, StageInfo] = field(default_factory=dict, hash=False)
+    """In their order. Only a queue has stages, or any of the rest."""
+    finished: int = 0
+    """Groups that were acknowledged and kept at the last stage."""
+    redelivered: int = 0
+    """Leases of a group that were not its first at that stage."""
+    ended: bool = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"stages": {}} | state)  # which a pickle from an earlier release lacks
 
 
-_COUNTS = [field.name for field in dataclasses.fields(_Counters) if field.name != "waiting"]
+_COUNTS = [each.name for each in dataclasses.fields(_Counters) if each.name != "waiting"]
+_OF_A_STAGE = [each.name for each in dataclasses.fields(StageInfo)]
 
 
 def table_info(cluster: Cluster, table: str, deadline: Deadline) -> TableInfo:
@@ -60,7 +89,13 @@ def table_info(cluster: Cluster, table: str, deadline: Deadline) -> TableInfo:
                 **{name: getattr(reply, name) for name in _COUNTS},
             )
         )
+    queue = replies.get(spec.holders[0]) or pb.InfoResponse()
+    stages = queue.stages or [pb.Stage(name=name) for name in spec.stages]
     return TableInfo(
+        stages={s.name: StageInfo(**{n: getattr(s, n) for n in _OF_A_STAGE}) for s in stages},
+        finished=queue.finished,
+        redelivered=queue.redelivered,
+        ended=queue.ended,
         name=spec.name,
         kind=spec.kind,
         shards=tuple(shards),

@@ -124,7 +124,7 @@ class Learner(Client[SampleLink]):
             self._link(table, deadline), batch_size, view, not replace, checked_paths(fields)
         )
 
-    def _new_link(self, session: Session[SampleLink], cluster: Cluster, table: str) -> SampleLink:
+    def _new_link(self, session: Session, cluster: Cluster, table: str) -> SampleLink:
         return SampleLink(session, cluster, table, self._seed)
 
 

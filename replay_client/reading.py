@@ -1,6 +1,6 @@
 """Looks into tables without drawing: settings, schema, statistics, and the steps page by page.
 
-Nothing here counts as a draw. `write_runs` puts steps that were read back into a table.
+Nothing here counts as a draw or a take. `write_runs` and `write_groups` put back what was read.
 """
 
 import dataclasses
@@ -14,12 +14,15 @@ from replay_client.client import Client
 from replay_client.session.cluster import Cluster
 from replay_client.session.interrupts import off_main_thread
 from replay_client.session.stream import refusal_error
+from replay_client.transport.connection import NoAnswerError
 from replay_client.writing.dealer import Dealer
 from replay_common.arrays import Array
 from replay_common.errors import UnavailableError
+from replay_common.groups import Groups
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
 from replay_common.steps import Steps
+from replay_common.wire import queues
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.inserts import read_steps
 from replay_common.wire.schemas import read_schema
@@ -96,6 +99,39 @@ def write_runs(client: Client[Any], table: str, schema: Schema, inserts: Iterabl
             stream.close()
     if refusals:
         raise refusal_error(refusals[0], "the saved transitions were not all stored: ")
+
+
+def read_groups(client: Client[Any], table: str, most: int = 0) -> Iterator[tuple[str, Groups]]:
+    """A queue's groups as they stand at the first page, each page with its stage's name.
+
+    They come stage by stage, in the queue's order, leased or not: `most` of each, or with 0 all.
+    """
+    link, deadline = client._queue(table), client._session.deadline()
+    shard, request = link.calls.shard, pb.ReadGroupsRequest(table=table, most=most)
+    link.cluster.ask("Info", pb.InfoRequest(table=table), deadline, [shard])  # waits for the shard
+    call = off_main_thread(lambda: shard.connection.download("ReadGroups", request), deadline)
+    pages = iter(call)
+    try:
+        while page := off_main_thread(lambda: next(pages, None), deadline):
+            yield page.stage, queues.read_groups(page.groups, link.spec, trusted=True)
+    except NoAnswerError as error:
+        raise UnavailableError(
+            f"{shard} was lost while queue {table!r} was read: {error}"
+        ) from None
+    finally:
+        call.cancel()
+
+
+def write_groups(client: Client[Any], table: str, stage: str, groups: Groups) -> None:
+    """Inserts at any stage, with the groups' versions and priorities, under new keys.
+
+    `Groups.of` makes them. As with an actor's inserts, a later call raises what the shard refuses.
+    """
+    link = client._queue(table)
+    number = link.spec.stage_number(stage)
+    link.schemas.get(number)  # which learns max_bytes
+    groups.check_room(link.spec, link.schemas.max_bytes)
+    link.commit_groups(number, groups)
 
 
 def table_spec(client: Client[Any], table: str) -> TableSpec:

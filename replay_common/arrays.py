@@ -3,6 +3,7 @@
 import functools
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -135,3 +136,13 @@ def ranges(starts: Array, lengths: Array) -> Array:
     ends = np.cumsum(lengths)
     offsets: Array = np.repeat(starts - (ends - lengths), lengths)
     return offsets + np.arange(len(offsets))
+
+
+def spans(sizes: Array, most: int, most_bytes: int) -> Iterator[slice]:
+    """Splits things of these sizes, at most `most` to a span. One that is too large goes alone."""
+    totals, start = np.cumsum(sizes), 0
+    while start < len(sizes):
+        fitting = int(totals.searchsorted(totals[start] - sizes[start] + most_bytes, "right"))
+        stop = min(max(fitting, start + 1), start + most)
+        yield slice(start, stop)
+        start = stop

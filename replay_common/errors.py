@@ -19,3 +19,15 @@ class UnavailableError(ReplayError, ConnectionError):
 
 class UnauthorizedError(ReplayError):
     """The server wants another token, or the TLS handshake failed."""
+
+
+class LeaseLostError(ReplayError):
+    """The lease lapsed or was released, so its groups are another's. The `ack` changed nothing."""
+
+
+class QueueEndedError(ReplayError):
+    """The queue's input has ended, and no more groups can reach this stage."""
+
+
+class InputEndedError(QueueEndedError, InvalidInputError):
+    """An insert came after `end_input`."""

@@ -1,6 +1,6 @@
 """Which type each field gets, from its first value and the paths in the table's settings."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,9 +23,19 @@ class FieldTypes:
     jpeg: tuple[str, ...]
     jpeg_quality: int
 
-    def infer(self, value: Any, part: str, batched: bool = False) -> Nest:
-        """The nest of a first value. If `batched`, each leaf's first axis is not part of it."""
-        return infer(value, part, batched, special=self._field_for)
+    def infer(
+        self, value: Any, part: str, batched: bool = False, known: Iterable[Field] = ()
+    ) -> Nest:
+        """The nest of a first value. If `batched`, each leaf's first axis is not part of it.
+
+        Where the value has one of the `known` fields, that keeps its type.
+        """
+        by_path = {field.path: field for field in known}
+
+        def field_for(value: Any, path: str, batched: bool) -> Field | None:
+            return by_path.get(path) or self._field_for(value, path, batched)
+
+        return infer(value, part, batched, special=field_for)
 
     def is_ragged(self, path: str) -> bool:
         return bool(self.ragged) and is_named(dotted(path), self.ragged)
@@ -53,11 +63,15 @@ class FieldTypes:
             return PictureField(path, fixed.dtype, fixed.shape, self.jpeg_quality)
         return None
 
-    def check(self, table: str, schema: Schema) -> None:
-        """Refuses a schema that does not follow these settings."""
-        names = [dotted(field.path) for field in schema.fields] if self.ragged or self.jpeg else []
+    def check_paths(self, table: str, fields: Iterable[Field]) -> None:
+        """Refuses a path that names none of these fields."""
+        names = [dotted(field.path) for field in fields] if self.ragged or self.jpeg else []
         check_paths(f"table {table!r}: ragged", self.ragged, names)
         check_paths(f"table {table!r}: jpeg", self.jpeg, names)
+
+    def check(self, table: str, schema: Schema) -> None:
+        """Refuses a schema that does not follow these settings."""
+        names = [dotted(field.path) for field in schema.fields] if self.jpeg else []
         for path in set(self.jpeg) & set(names):
             if others := [name for name in names if name != path and is_named(name, [path])]:
                 raise InvalidInputError(

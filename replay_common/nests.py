@@ -167,6 +167,16 @@ def leaves(nest: Nest, value: Any) -> Iterator[tuple[Field, Any]]:
             yield from leaves(child, part)
 
 
+def count_rows(nest: Nest, batch: Any) -> int:
+    paths: dict[int, str] = {}  # by their number of rows
+    for field, leaf in leaves(nest, batch):
+        paths.setdefault(field.count_rows(leaf), field.path)
+    if len(paths) > 1:
+        rows = ", ".join(f"{path} has {count:,}" for count, path in paths.items())
+        raise InvalidInputError(f"every field of a batch needs the same number of rows: {rows}")
+    return next(iter(paths))
+
+
 def flatten(nest: Nest, value: Any, lead: tuple[int, ...] = ()) -> list[Array]:
     return [field.conform(leaf, lead) for field, leaf in leaves(nest, value)]
 

@@ -9,16 +9,22 @@ from replay_common.errors import InvalidInputError
 
 # Between these, no sum of masses overflows and no probability rounds to zero.
 MIN_MASS, MAX_MASS = 1e-100, 1e190
+_LARGEST = float(np.finfo(np.float64).max)
 
 
 def max_priority(alpha: float) -> float:
     """The priority whose mass is MAX_MASS, or the largest float if that is less."""
     with np.errstate(over="ignore", divide="ignore"):
-        return float(min(MAX_MASS ** np.divide(1, alpha), np.finfo(np.float64).max))
+        return float(min(MAX_MASS ** np.divide(1, alpha), _LARGEST))
 
 
 def checked_priorities(priorities: Any, count: int | None, of: str, most: float) -> Array:
     """The absolute values of `count` priorities, or of a scalar, checked, as a new array."""
+    return np.abs(signed_priorities(priorities, count, of, most))
+
+
+def signed_priorities(priorities: Any, count: int | None, of: str, most: float = _LARGEST) -> Array:
+    """The same with their signs, as a queue takes them."""
     given = as_array(priorities, "priorities")
     if given.dtype.kind == "c":
         raise InvalidInputError(f"priorities must be real numbers; got {given.dtype}")
@@ -28,9 +34,9 @@ def checked_priorities(priorities: Any, count: int | None, of: str, most: float)
         raise InvalidInputError(
             f"expected one priority for each of {count:,} {of}, got shape {given.shape}"
         )
-    values: Array = np.abs(given.astype(np.float64).reshape(-1))
-    if values.size and not values.max() <= most:
-        position = int(np.argmin(values <= most))
+    values: Array = given.astype(np.float64).reshape(-1)
+    if values.size and not np.abs(values).max() <= most:
+        position = int(np.argmin(np.abs(values) <= most))
         bound = f", at most {most:.3g}" if np.isfinite(values[position]) else ""
         raise InvalidInputError(
             f"the priority at position {position} is {given.flat[position]}: "

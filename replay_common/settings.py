@@ -34,6 +34,11 @@ class TableSpec:
     ragged: tuple[str, ...] = ()
     jpeg: tuple[str, ...] = ()
     jpeg_quality: int = 0  # 0 without `jpeg`
+    # Only a queue has the rest.
+    stages: tuple[str, ...] = ()
+    max_started: int = 0  # 0 for no limit
+    lease: float = 0
+    order: str = ""
 
     @functools.cached_property
     def traits(self) -> Traits:
@@ -55,20 +60,65 @@ class TableSpec:
     def field_types(self) -> FieldTypes:
         return FieldTypes(self.ragged, self.jpeg, self.jpeg_quality)
 
+    @functools.cached_property
+    def holders(self) -> range:
+        """The shards that hold the table. A queue's depends on its name alone, so it stays put."""
+        home = sum(self.name.encode()) % self.shards
+        return range(home, home + 1) if self.stages else range(self.shards)
+
     def share(self, shard: int) -> int:
         """A shard's part of the capacity."""
-        return self.capacity // self.shards + (shard < self.capacity % self.shards)
+        if shard not in self.holders:
+            return 0
+        each, extra = divmod(self.capacity, len(self.holders))
+        return each + (shard < extra)
+
+    def stage_number(self, name: object) -> int:
+        """None names the only stage."""
+        if name is None and len(self.stages) == 1:
+            return 0
+        if not isinstance(name, str) or name not in self.stages:
+            fault = "needs a stage" if name is None else f"has no stage {repr(name)[:300]}"
+            raise InvalidInputError(
+                f"queue {self.name!r} {fault}: give stage= one of {list(self.stages)}"
+            )
+        return self.stages.index(name)
+
+    def stage_title(self, stage: int) -> str:
+        """For messages."""
+        queue = f"queue {self.name!r}"
+        return queue if len(self.stages) == 1 else f"stage {self.stages[stage]!r} of {queue}"
 
     def codec(self, field: Field) -> Codec:
         return codec_for(field, self.compression)
 
     def check_schema(self, schema: Schema) -> None:
+        if len(self.stages) < 2:  # or a path may be meant for another stage
+            self.field_types.check_paths(self.name, schema.fields)
         self.field_types.check(self.name, schema)
         if self.traits.whole_episodes and not schema.episodic:
             raise InvalidInputError(
                 f"table {self.name!r} is {self.kind} and takes no plain items: "
                 f"use actor.writer or actor.insert_episode"
             )
+
+    def wrong_kind(self) -> InvalidInputError:
+        """For a call that is for queues alone, or for all other tables."""
+        if self.traits.queue:
+            return InvalidInputError(
+                f"table {self.name!r} is a queue, which has no episodes and is not drawn from: "
+                f"write with insert, insert_batch or insert_group, and read with take or leases"
+            )
+        return InvalidInputError(
+            f"table {self.name!r} is {self.kind}, not a queue: write with insert, insert_batch or "
+            f"a writer, and read with sample or batches"
+        )
+
+    def no_next_stage(self) -> InvalidInputError:
+        return InvalidInputError(
+            f"an ack at {self.stage_title(len(self.stages) - 1)} finishes its groups, so it takes "
+            f"no data: nothing would keep it. Add a later stage, or insert it into another table"
+        )
 
     def too_long(self, length: int, room: str) -> InvalidInputError:
         return InvalidInputError(

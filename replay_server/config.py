@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
 from replay_common import limits
 from replay_common.errors import InvalidInputError
-from replay_common.kinds import Kind
+from replay_common.kinds import TRAITS, Kind
 from replay_common.settings import TableSpec
 from replay_common.tls import TLS
 
@@ -37,14 +37,22 @@ def _not_bool(value: Any) -> Any:
 
 _Number = BeforeValidator(_not_bool)
 _Paths = Annotated[tuple[str, ...], Field(max_length=limits.MAX_FIELDS)]
+_Name = Annotated[str, Field(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
+_Stages = Annotated[tuple[_Name, ...], Field(min_length=1, max_length=limits.MAX_STAGES)]
+_QUEUE_SETTINGS = ("stages", "max_started", "lease", "order")
+_DRAW_SETTINGS = ("min_size", "samples_per_insert", "alpha", "epsilon")
+_ONLY_STAGE = "default"  # its name, in a queue that names none
 
 
 class Table(BaseModel):
-    """A table. `capacity`, `min_size` and `max_bytes` are over all shards, in equal shares."""
+    """A table. `capacity`, `min_size` and `max_bytes` are over all shards, in equal shares.
+
+    A queue lives whole on one shard.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    name: Annotated[str, Field(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
+    name: _Name
     kind: Kind = _KIND
     capacity: Annotated[int, Field(ge=1, le=2**53), _Number] = _CAPACITY
     max_bytes: Annotated[ByteSize | None, _Number] = None
@@ -57,6 +65,10 @@ class Table(BaseModel):
     ragged: _Paths = ()
     jpeg: _Paths = ()
     jpeg_quality: Annotated[int, Field(ge=1, le=100), _Number] = 90
+    stages: _Stages | None = None
+    max_started: Annotated[int | None, Field(ge=1, le=2**53), _Number] = None
+    lease: Annotated[float, Field(ge=0.1, le=1e9), _Number] = 30
+    order: Literal["fifo", "lifo", "priority"] = "fifo"
 
     def __init__(
         self, /, name: str, kind: Kind = _KIND, capacity: int = _CAPACITY, **options: Any
@@ -83,6 +95,13 @@ class Table(BaseModel):
             raise ValueError("tolerance has no meaning without samples_per_insert")
         if self.max_bytes is not None and self.max_bytes < 1:
             raise ValueError("max_bytes must be at least 1")
+        is_queue = TRAITS[self.kind].queue
+        for name in _DRAW_SETTINGS if is_queue else _QUEUE_SETTINGS:
+            if getattr(self, name) != Table.model_fields[name].default:
+                fault = "has no meaning for a queue" if is_queue else "needs kind='queue'"
+                raise ValueError(f"{name} {fault}")
+        if self.stages and len(set(self.stages)) < len(self.stages):
+            raise ValueError(f"two stages have the same name in {list(self.stages)}")
         return self
 
 
@@ -91,7 +110,12 @@ def spec_of(table: Table, shards: int) -> TableSpec:
     # The default is enough for a few batches and a few hundred inserts, so that neither side
     # waits on each call.
     tolerance = max(4096.0, 256 * ratio) if table.tolerance is None else table.tolerance
-    settings = table.model_dump(exclude={"max_bytes", "samples_per_insert", "tolerance"})
+    settings = table.model_dump(
+        exclude={"max_bytes", "samples_per_insert", "tolerance", *_QUEUE_SETTINGS}
+    )
+    if TRAITS[table.kind].queue:
+        settings |= {"stages": table.stages or (_ONLY_STAGE,), "order": table.order}
+        settings |= {"max_started": table.max_started or 0, "lease": table.lease}
     settings["jpeg_quality"] = table.jpeg_quality if table.jpeg else 0
     return TableSpec(**settings, samples_per_insert=ratio, tolerance=tolerance, shards=shards)
 

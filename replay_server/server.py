@@ -16,7 +16,7 @@ from replay_common.addresses import join_address, parse_addresses, split_address
 from replay_common.connection import check_token
 from replay_common.tls import File, read_pems
 from replay_server import machine
-from replay_server.config import Flag, Fsync, ShardConfig, Table
+from replay_server.config import Flag, Fsync, ShardConfig, Table, spec_of
 from replay_server.process.launcher import Launcher, log
 
 MAX_TABLES = 1024
@@ -207,7 +207,7 @@ def _checked_tables(given: Iterable[Table], shards: int) -> list[Table]:
     for table in tables:
         if names.count(table.name) > 1:
             raise InvalidInputError(f"two tables are named {table.name!r}")
-        if table.capacity < shards:
+        if table.capacity < len(spec_of(table, shards).holders):
             raise InvalidInputError(
                 f"table {table.name!r}: capacity {table.capacity} is below the {shards} shards, "
                 f"each of which holds an equal share"

@@ -26,9 +26,7 @@ _Answers = queue.SimpleQueue[tuple[int, pb.SampleResponse | None]]  # with the s
 
 
 class SampleLink(TableLink):
-    def __init__(
-        self, session: "Session[SampleLink]", cluster: Cluster, table: str, seed: int | None
-    ) -> None:
+    def __init__(self, session: Session, cluster: Cluster, table: str, seed: int | None) -> None:
         super().__init__(session, cluster, table)
         self.rng = np.random.default_rng(None if seed is None else [seed, *table.encode()])
         self._waiting_updates, self._updates_since = 0, 0.0  # these only tell when to send

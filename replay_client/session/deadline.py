@@ -37,6 +37,10 @@ class Deadline:
         return time.monotonic() - self._start
 
     @property
+    def remaining(self) -> float | None:
+        return None if self._timeout == math.inf else max(self._timeout - self.waited, 0)
+
+    @property
     def interval(self) -> float:
         """How long to sleep before the next check."""
         return min(max(self._timeout - self.waited, _SHORTEST_SLEEP), _CHECK_EVERY)
@@ -54,9 +58,12 @@ class Deadline:
         if expired or time.monotonic() - self._logged >= LOG_EVERY:
             text = reason if isinstance(reason, str) else reason()
             if expired:
-                raise ReplayTimeoutError(f"timed out after {self._timeout:g} s: {text}")
+                raise self.timed_out(text)
             self._logged = time.monotonic()
             log.warning("waiting for %.0f s: %s", self.waited, text)
+
+    def timed_out(self, reason: str) -> ReplayTimeoutError:
+        return ReplayTimeoutError(f"timed out after {self._timeout:g} s: {reason}")
 
     def check_silent(self, shards: Sequence[Shard], consequence: str = "") -> None:
         """Call this while the call can't go on without one of these shards."""

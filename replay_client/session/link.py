@@ -19,7 +19,7 @@ class TableLink(abc.ABC):
     The session's worker empties that list, and sends its entries on `streams`.
     """
 
-    def __init__(self, session: "Session[Any]", cluster: Cluster, table: str) -> None:
+    def __init__(self, session: "Session", cluster: Cluster, table: str) -> None:
         self.session, self.cluster, self.table = session, cluster, table
         self.streams: list[Stream] = []
         self.needs_check = False  # hot paths test this flag, and call `check` only if it is set
@@ -51,7 +51,7 @@ class TableLink(abc.ABC):
         self.session.check()
 
     def _take_unsent(self, closing: bool) -> list[Any]:
-        """For the worker's jobs. Pool that come after the closing are never taken."""
+        """For the worker's jobs. Entries that come after the closing are never taken."""
         if self._closed:
             return []
         self._closed = closing  # before the copy, so that a caller who misses it sees the flag

@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, Generic, Self, TypeVar
+from typing import Self
 
 from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
@@ -20,12 +20,10 @@ from replay_common.errors import ReplayError
 BRIEF_FLUSH = 5.0  # seconds, for a close that must not keep the program waiting
 _MOST_ERRORS = 100  # that are kept for the next call to raise
 
-Link = TypeVar("Link", bound=TableLink)
-
-_sessions: set[weakref.ref["Session[Any]"]] = set()  # unlike a WeakSet, it is copied in one step
+_sessions: set[weakref.ref["Session"]] = set()  # unlike a WeakSet, it is copied in one step
 
 
-def open_sessions() -> list["Session[Any]"]:
+def open_sessions() -> list["Session"]:
     return [session for ref in _sessions.copy() if (session := ref()) and not session.closed]
 
 
@@ -33,7 +31,7 @@ def addresses_in_use() -> set[str]:
     return {address for session in open_sessions() for address in session.addresses}
 
 
-class Session(Generic[Link]):
+class Session:
     worker: Worker  # once connected
 
     def __init__(self, addresses: list[str], access: Access, owner: object) -> None:
@@ -41,7 +39,7 @@ class Session(Generic[Link]):
         self._connecting = threading.Lock()
         self._cluster: Cluster | None = None
         self._errors: collections.deque[ReplayError] = collections.deque(maxlen=_MOST_ERRORS)
-        self.links: dict[str, Link] = {}  # replaced, never changed: other threads iterate over it
+        self.links: dict[str, TableLink] = {}  # replaced, never changed: other threads iterate
         self.pid = os.getpid()
         self.closed = self._closing = False
         _sessions.add(weakref.ref(self, _sessions.discard))
@@ -73,8 +71,8 @@ class Session(Generic[Link]):
             found.close()
 
     def link(
-        self, table: str, make: Callable[[Self, Cluster, str], Link], deadline: Deadline
-    ) -> Link:
+        self, table: str, make: Callable[[Self, Cluster, str], TableLink], deadline: Deadline
+    ) -> TableLink:
         cluster = self.cluster(deadline)
         cluster.table(table, deadline)
 
@@ -102,11 +100,20 @@ class Session(Generic[Link]):
         for link in self.links.values():
             link.needs_check = True
 
-    def check(self) -> None:
+    @property
+    def is_open(self) -> bool:
+        return not self.closed and self.pid == os.getpid()
+
+    def check_open(self) -> None:
         if self.pid != os.getpid():
-            raise ReplayError("a writer or an iterator can't cross a fork: make it in the child")
+            raise ReplayError(
+                "a writer, an iterator or a lease can't cross a fork: make it in the child"
+            )
         if self.closed:
             raise ReplayError("the client was closed")
+
+    def check(self) -> None:
+        self.check_open()
         if self._errors:
             first, *others = [self._errors.popleft() for _ in range(len(self._errors))]
             for other in others:
@@ -120,7 +127,7 @@ class Session(Generic[Link]):
 
     def close(self, timeout: float | None = None) -> None:
         """If it is interrupted, sending goes on, and the next close or the exit finishes it."""
-        if self.closed or self.pid != os.getpid():
+        if not self.is_open:
             return
         with self._connecting:
             self._closing = True
@@ -146,7 +153,7 @@ class Session(Generic[Link]):
 
     def _close_dropped(self) -> None:
         """The garbage collector may call this on any thread, so the worker does the closing."""
-        if self.closed or self._cluster is None or self.pid != os.getpid():
+        if not self.is_open or self._cluster is None:
             self.closed = True
             return
         task = Task(self.close_or_log)

@@ -12,13 +12,18 @@ from replay_client.session.deadline import Deadline
 from replay_client.session.interrupts import Notifier
 from replay_client.session.shard import Shard
 from replay_client.transport.connection import NoAnswerError, Responses
-from replay_common.errors import InvalidInputError, ReplayError
+from replay_common.errors import InvalidInputError, LeaseLostError, QueueEndedError, ReplayError
 from replay_common.limits import MIB
 from replay_common.wire import replay_pb2 as pb
 
 _BACKLOG_BYTES = 8 * MIB
 _REQUEST_OVERHEAD = 1024  # bytes added to each request's, so that tiny ones fill the backlog too
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5  # seconds between attempts to reconnect
+_ERRORS = {
+    pb.Refusal.INVALID: InvalidInputError,
+    pb.Refusal.LEASE_LOST: LeaseLostError,
+    pb.Refusal.ENDED: QueueEndedError,
+}
 
 _Outgoing = queue.SimpleQueue[bytes | None]  # what feeds a call; None ends it
 
@@ -28,13 +33,13 @@ class Request:
     payload: bytes
     resend: bytes  # what to send if the connection breaks first: the payload without any draw
     count: int  # of steps or priority updates
-    # Called once, on the stream's thread: with the response, or with None if the connection broke.
+    # Called once, on the stream's thread: with the response, or with None if the connection broke
+    # and `resend` is not the payload itself.
     answer: Callable[[Any], None] | None = None
 
 
 def refusal_error(refusal: pb.Refusal, prefix: str = "") -> ReplayError:
-    kind = InvalidInputError if refusal.code == pb.Refusal.INVALID else ReplayError
-    return kind(prefix + refusal.reason)
+    return _ERRORS.get(refusal.code, ReplayError)(prefix + refusal.reason)
 
 
 class Stream:
@@ -181,6 +186,8 @@ class Stream:
         with self._lock:
             self._outgoing = self._call = None
             for request in self._pending:
+                if request.resend is request.payload:
+                    continue
                 if request.answer is not None:
                     request.answer(None)
                 request.payload, request.answer = request.resend, None

@@ -10,7 +10,7 @@ from replay_client.session.interrupts import Result, Task, on_main_thread
 from replay_common.errors import ReplayError
 
 _LINGER = 0.04  # seconds that small writes wait for more to join them
-_IDLE = 2.0  # seconds between ticks when none is asked for, since an interrupt may skip a `wake`
+LONGEST_TICK = 2.0  # seconds, when no tick is asked for: an interrupt may skip a `wake`
 
 
 class Worker:
@@ -24,7 +24,7 @@ class Worker:
         self._tick, self._report = tick, report
         self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lock = threading.RLock()
-        self._tick_at = time.monotonic() + _IDLE
+        self._tick_at = time.monotonic() + LONGEST_TICK
         self._stopping = self._stopped = False
         threading.Thread(target=self._serve, name="replay worker", daemon=True).start()
 
@@ -64,7 +64,7 @@ class Worker:
         self._tick_at = min(self._tick_at, time.monotonic() + _LINGER)
 
     def _tick_now(self) -> None:
-        self._tick_at = time.monotonic() + _IDLE
+        self._tick_at = time.monotonic() + LONGEST_TICK
         if self._tick():
             self._tick_soon()
 

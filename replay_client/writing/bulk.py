@@ -7,13 +7,13 @@ import numpy as np
 
 from replay_client.session.shard import log
 from replay_client.writing.outbox import Outbox
-from replay_client.writing.request_size import check_first_call, spans
+from replay_client.writing.request_size import USUAL_BYTES, check_first_call
 from replay_client.writing.writer import endings
 from replay_common import limits
-from replay_common.arrays import Array, as_array, as_rows
+from replay_common.arrays import Array, as_array, as_rows, spans
 from replay_common.errors import InvalidInputError, UnavailableError
 from replay_common.field_types import FieldTypes
-from replay_common.nests import Branch, Nest, child_path, fields_of, flatten, leaves
+from replay_common.nests import Branch, Nest, child_path, count_rows, fields_of, flatten
 from replay_common.priorities import checked_priorities
 from replay_common.schema import Schema
 from replay_common.steps import RUN, TRUNCATED, Steps
@@ -23,7 +23,7 @@ _EPISODE_KEYS = ("obs", "action", "reward", "terminated", "truncated")
 
 def insert_batch(outbox: Outbox, batch: Any, priorities: Any) -> None:
     def checked(schema: Schema) -> tuple[list[Array], Array | None]:
-        count = _batch_length(schema.parts["item"], batch)
+        count = count_rows(schema.parts["item"], batch)
         columns = [as_rows(array) for array in flatten(schema.parts["item"], batch, (count,))]
         if priorities is None:
             return columns, None
@@ -36,12 +36,7 @@ def insert_batch(outbox: Outbox, batch: Any, priorities: Any) -> None:
             return  # an empty batch fixes no schema
         check_first_call(proposal, first, outbox.declaration.max_bytes)
         schema = outbox.declaration.declare(False, lambda: proposal)
-        for path in _lists_like_rows(schema.parts["item"]):
-            log.warning(
-                "%s is a list, so each of its entries is a field, with the batch along its first "
-                "axis. If they are rows, stack them. If they are fields, a tuple says so",
-                path,
-            )
+        warn_of_lists(schema)
     columns, magnitudes = checked(schema)
     _send(outbox, Steps(len(columns[0]), [], columns, priorities=magnitudes))
 
@@ -118,6 +113,16 @@ def _stacked(value: Any, path: str, rows: int, types: FieldTypes, depth: int = 0
     )
 
 
+def warn_of_lists(schema: Schema) -> None:
+    """Call this when a batch has fixed a schema."""
+    for path in _lists_like_rows(schema.parts["item"]):
+        log.warning(
+            "%s is a list, so each of its entries is a field, with the batch along its first "
+            "axis. If they are rows, stack them. If they are fields, a tuple says so",
+            path,
+        )
+
+
 def _lists_like_rows(nest: Nest) -> Iterator[str]:
     """The paths of lists whose entries are all alike, which the user may have meant as rows."""
     if isinstance(nest, Branch):
@@ -129,16 +134,6 @@ def _lists_like_rows(nest: Nest) -> Iterator[str]:
                 yield from _lists_like_rows(child)
 
 
-def _batch_length(nest: Nest, batch: Any) -> int:
-    paths: dict[int, str] = {}  # by their number of rows
-    for field, leaf in leaves(nest, batch):
-        paths.setdefault(field.count_rows(leaf), field.path)
-    if len(paths) > 1:
-        rows = ", ".join(f"{path} has {count:,}" for count, path in paths.items())
-        raise InvalidInputError(f"every field of a batch needs the same number of rows: {rows}")
-    return next(iter(paths))
-
-
 def _send(outbox: Outbox, steps: Steps) -> None:
     """`steps` are items or one run, in the caller's memory. An error may leave the first pieces."""
     assert outbox.schema is not None
@@ -146,7 +141,7 @@ def _send(outbox: Outbox, steps: Steps) -> None:
     if outbox.scale:
         outbox.scale.check(int(sizes.max(initial=0)))
     try:
-        for span in spans(sizes, outbox.request_steps):
+        for span in spans(sizes, outbox.request_steps, USUAL_BYTES):
             if span.start:
                 outbox.make_room()
             stop = span.stop

@@ -31,7 +31,7 @@ _NAME_BITS = 32  # an episode's name is its environment's number, then a count, 
 
 
 class Outbox(TableLink):
-    def __init__(self, session: "Session[Outbox]", cluster: Cluster, table: str) -> None:
+    def __init__(self, session: Session, cluster: Cluster, table: str) -> None:
         super().__init__(session, cluster, table)
         self.schema: Schema | None = None
         self.copy_item: Copier | None = None

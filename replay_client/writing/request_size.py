@@ -1,21 +1,20 @@
 """How many steps go in a request, and splitting steps that are too many."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from replay_common import limits
-from replay_common.arrays import Array, sizes_of
+from replay_common.arrays import Array, sizes_of, spans
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
 from replay_common.steps import Steps
 
-_USUAL_BYTES = limits.MIB
+USUAL_BYTES = limits.MIB
 _USUAL_BYTES_TO_PACK = 4 * limits.MIB  # more, since they shrink before they are sent
-_USUAL_STEPS = 16_384
+USUAL_STEPS = 16_384
 _MOST_BYTES = 64 * limits.MIB  # unless one step is larger
-_MOST_BLOBS = 200_000  # in a request: a shard limits the list elements in a message
 _FIELD_OVERHEAD = 256  # about the most that a shard needs to keep one value, beside its bytes
 
 
@@ -26,21 +25,11 @@ def chunk_rows(schema: Schema, spec: TableSpec) -> int:
 
 def request_steps(schema: Schema, spec: TableSpec) -> int:
     """How many steps fill a request. One call can add more than that."""
-    room = _USUAL_BYTES_TO_PACK if chunk_rows(schema, spec) else _USUAL_BYTES
-    steps = min(room / max(schema.row_bytes, 1), _USUAL_STEPS)
+    room = _USUAL_BYTES_TO_PACK if chunk_rows(schema, spec) else USUAL_BYTES
+    steps = min(room / max(schema.row_bytes, 1), USUAL_STEPS)
     if spec.ratio:  # a shard takes a request whole, so keep it to half of the tolerance
         steps = min(steps, spec.tolerance / spec.samples_per_insert / 2)
     return max(int(steps), 1)
-
-
-def spans(sizes: Array, most_steps: int, most_bytes: int = _USUAL_BYTES) -> Iterator[slice]:
-    """Splits steps of these sizes. One that is too large by itself goes alone."""
-    totals, start = np.cumsum(sizes), 0
-    while start < len(sizes):
-        fitting = int(totals.searchsorted(totals[start] - sizes[start] + most_bytes, "right"))
-        stop = min(max(fitting, start + 1), start + most_steps)
-        yield slice(start, stop)
-        start = stop
 
 
 def split_requests(steps: Steps, schema: Schema) -> list[Steps]:
@@ -48,7 +37,7 @@ def split_requests(steps: Steps, schema: Schema) -> list[Steps]:
     # At worst each step is a run of its own, with two observations.
     most = min(max(_MOST_BYTES // max(2 * schema.row_bytes, 1), 1), limits.MAX_REQUEST_RUNS)
     if schema.varying:
-        most = min(most, _MOST_BLOBS // (2 * len(schema.varying)))
+        most = min(most, limits.MAX_REQUEST_BLOBS // (2 * len(schema.varying)))
     elif steps.count <= most:
         return [steps]
     sizes = 2 * steps.blob_bytes(schema.varying)
@@ -65,7 +54,7 @@ class BlobScale:
     """
 
     def __init__(self, schema: Schema, request_steps: int, max_bytes: int) -> None:
-        self._schema, self._steps_per_byte = schema, request_steps / _USUAL_BYTES
+        self._schema, self._steps_per_byte = schema, request_steps / USUAL_BYTES
         self._room = max_bytes - _FIELD_OVERHEAD * len(schema.fields)
         if schema.varying[0] < schema.obs_fields:
             self._room //= 2  # a step has two observations

@@ -52,15 +52,15 @@ def frame_chunks(place: int, chunks: Chunks) -> Frame:
 
 
 def frame_columns(
-    place: int, fields: Iterable[Field], columns: Iterable[Rows | Chunks]
+    place: int, fields: Iterable[Field], columns: Iterable[Rows | Chunks | None]
 ) -> list[Frame]:
-    contents = (
-        frame_chunks(pb.Column.CHUNKS_FIELD_NUMBER, column)
-        if isinstance(column, Chunks)
-        else frame_rows(pb.Column.PLAIN_FIELD_NUMBER, column, field)
-        for field, column in zip(fields, columns, strict=True)
-    )
-    return [frame(place, _EMPTY, each) for each in contents]
+    return [frame(place, _EMPTY, *_column(*each)) for each in zip(fields, columns, strict=True)]
+
+
+def _column(field: Field, column: Rows | Chunks | None) -> list[Frame]:
+    if isinstance(column, Chunks):
+        return [frame_chunks(pb.Column.CHUNKS_FIELD_NUMBER, column)]
+    return [] if column is None else [frame_rows(pb.Column.PLAIN_FIELD_NUMBER, column, field)]
 
 
 _EMPTY = pb.Column()

@@ -90,7 +90,7 @@ def read_steps(
     packed = {}
     lengths = [rows_by_run(runs, count, is_obs) for is_obs in (False, True)]
     for number, (field, rows) in enumerate(zip(schema.fields, heights, strict=True)):
-        sent = _read_column(message.columns[number], field, rows)
+        sent = read_column(message.columns[number], field, rows)
         cells, chunks = spec.codec(field).receive(
             sent, lengths[number < schema.obs_fields], trusted
         )
@@ -108,7 +108,7 @@ def read_steps(
     return ChunkedSteps(steps, packed)
 
 
-def _read_column(column: pb.Column, field: Field, rows: int) -> Rows | Chunks:
+def read_column(column: pb.Column, field: Field, rows: int) -> Rows | Chunks:
     if not column.HasField("chunks"):
         if field.varies:
             raise InvalidInputError(f"{field.path}: this field varies in size: send it as chunks")

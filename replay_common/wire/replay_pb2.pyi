@@ -129,9 +129,15 @@ class Refusal(_message.Message):
         INTERNAL: _ClassVar[Refusal.Code]
         INVALID: _ClassVar[Refusal.Code]
         NO_ROOM: _ClassVar[Refusal.Code]
+        LEASE_LOST: _ClassVar[Refusal.Code]
+        ENDED: _ClassVar[Refusal.Code]
+        TIMED_OUT: _ClassVar[Refusal.Code]
     INTERNAL: Refusal.Code
     INVALID: Refusal.Code
     NO_ROOM: Refusal.Code
+    LEASE_LOST: Refusal.Code
+    ENDED: Refusal.Code
+    TIMED_OUT: Refusal.Code
     CODE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
@@ -149,7 +155,7 @@ class Place(_message.Message):
     def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ...) -> None: ...
 
 class TableSpec(_message.Message):
-    __slots__ = ("name", "kind", "capacity", "min_size", "alpha", "epsilon", "samples_per_insert", "tolerance", "compression", "ragged", "jpeg", "jpeg_quality")
+    __slots__ = ("name", "kind", "capacity", "min_size", "alpha", "epsilon", "samples_per_insert", "tolerance", "compression", "ragged", "jpeg", "jpeg_quality", "stages", "max_started", "lease", "order")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -162,6 +168,10 @@ class TableSpec(_message.Message):
     RAGGED_FIELD_NUMBER: _ClassVar[int]
     JPEG_FIELD_NUMBER: _ClassVar[int]
     JPEG_QUALITY_FIELD_NUMBER: _ClassVar[int]
+    STAGES_FIELD_NUMBER: _ClassVar[int]
+    MAX_STARTED_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: str
     capacity: int
@@ -174,7 +184,11 @@ class TableSpec(_message.Message):
     ragged: _containers.RepeatedScalarFieldContainer[str]
     jpeg: _containers.RepeatedScalarFieldContainer[str]
     jpeg_quality: int
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., capacity: _Optional[int] = ..., min_size: _Optional[int] = ..., alpha: _Optional[float] = ..., epsilon: _Optional[float] = ..., samples_per_insert: _Optional[float] = ..., tolerance: _Optional[float] = ..., compression: _Optional[str] = ..., ragged: _Optional[_Iterable[str]] = ..., jpeg: _Optional[_Iterable[str]] = ..., jpeg_quality: _Optional[int] = ...) -> None: ...
+    stages: _containers.RepeatedScalarFieldContainer[str]
+    max_started: int
+    lease: float
+    order: str
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., capacity: _Optional[int] = ..., min_size: _Optional[int] = ..., alpha: _Optional[float] = ..., epsilon: _Optional[float] = ..., samples_per_insert: _Optional[float] = ..., tolerance: _Optional[float] = ..., compression: _Optional[str] = ..., ragged: _Optional[_Iterable[str]] = ..., jpeg: _Optional[_Iterable[str]] = ..., jpeg_quality: _Optional[int] = ..., stages: _Optional[_Iterable[str]] = ..., max_started: _Optional[int] = ..., lease: _Optional[float] = ..., order: _Optional[str] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ("probe",)
@@ -476,6 +490,136 @@ class ReadResponse(_message.Message):
     inserted: int
     def __init__(self, schema: _Optional[_Union[Schema, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., writers: _Optional[_Union[Tensor, _Mapping]] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ..., inserted: _Optional[int] = ...) -> None: ...
 
+class Groups(_message.Message):
+    __slots__ = ("schema", "sizes", "columns", "versions", "priorities", "keys", "deliveries")
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITIES_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    DELIVERIES_FIELD_NUMBER: _ClassVar[int]
+    schema: bytes
+    sizes: Tensor
+    columns: _containers.RepeatedCompositeFieldContainer[Column]
+    versions: Tensor
+    priorities: Tensor
+    keys: Tensor
+    deliveries: Tensor
+    def __init__(self, schema: _Optional[bytes] = ..., sizes: _Optional[_Union[Tensor, _Mapping]] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., versions: _Optional[_Union[Tensor, _Mapping]] = ..., priorities: _Optional[_Union[Tensor, _Mapping]] = ..., keys: _Optional[_Union[Tensor, _Mapping]] = ..., deliveries: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class QueueRequest(_message.Message):
+    __slots__ = ("open", "release", "renew", "declare", "insert", "take", "ack", "end")
+    class Open(_message.Message):
+        __slots__ = ("table", "writer", "place")
+        TABLE_FIELD_NUMBER: _ClassVar[int]
+        WRITER_FIELD_NUMBER: _ClassVar[int]
+        PLACE_FIELD_NUMBER: _ClassVar[int]
+        table: str
+        writer: int
+        place: Place
+        def __init__(self, table: _Optional[str] = ..., writer: _Optional[int] = ..., place: _Optional[_Union[Place, _Mapping]] = ...) -> None: ...
+    class Declare(_message.Message):
+        __slots__ = ("stage", "proposal")
+        STAGE_FIELD_NUMBER: _ClassVar[int]
+        PROPOSAL_FIELD_NUMBER: _ClassVar[int]
+        stage: str
+        proposal: Schema
+        def __init__(self, stage: _Optional[str] = ..., proposal: _Optional[_Union[Schema, _Mapping]] = ...) -> None: ...
+    class Insert(_message.Message):
+        __slots__ = ("groups", "sequence", "stage")
+        GROUPS_FIELD_NUMBER: _ClassVar[int]
+        SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+        STAGE_FIELD_NUMBER: _ClassVar[int]
+        groups: Groups
+        sequence: int
+        stage: str
+        def __init__(self, groups: _Optional[_Union[Groups, _Mapping]] = ..., sequence: _Optional[int] = ..., stage: _Optional[str] = ...) -> None: ...
+    class Take(_message.Message):
+        __slots__ = ("lease", "stage", "groups", "at_least", "min_version", "fields", "timeout")
+        LEASE_FIELD_NUMBER: _ClassVar[int]
+        STAGE_FIELD_NUMBER: _ClassVar[int]
+        GROUPS_FIELD_NUMBER: _ClassVar[int]
+        AT_LEAST_FIELD_NUMBER: _ClassVar[int]
+        MIN_VERSION_FIELD_NUMBER: _ClassVar[int]
+        FIELDS_FIELD_NUMBER: _ClassVar[int]
+        TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+        lease: int
+        stage: str
+        groups: int
+        at_least: int
+        min_version: int
+        fields: _containers.RepeatedScalarFieldContainer[str]
+        timeout: float
+        def __init__(self, lease: _Optional[int] = ..., stage: _Optional[str] = ..., groups: _Optional[int] = ..., at_least: _Optional[int] = ..., min_version: _Optional[int] = ..., fields: _Optional[_Iterable[str]] = ..., timeout: _Optional[float] = ...) -> None: ...
+    class Ack(_message.Message):
+        __slots__ = ("lease", "keys", "data", "replace", "version", "keep")
+        LEASE_FIELD_NUMBER: _ClassVar[int]
+        KEYS_FIELD_NUMBER: _ClassVar[int]
+        DATA_FIELD_NUMBER: _ClassVar[int]
+        REPLACE_FIELD_NUMBER: _ClassVar[int]
+        VERSION_FIELD_NUMBER: _ClassVar[int]
+        KEEP_FIELD_NUMBER: _ClassVar[int]
+        lease: int
+        keys: Tensor
+        data: Groups
+        replace: bool
+        version: int
+        keep: Tensor
+        def __init__(self, lease: _Optional[int] = ..., keys: _Optional[_Union[Tensor, _Mapping]] = ..., data: _Optional[_Union[Groups, _Mapping]] = ..., replace: bool = ..., version: _Optional[int] = ..., keep: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    class End(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    RENEW_FIELD_NUMBER: _ClassVar[int]
+    DECLARE_FIELD_NUMBER: _ClassVar[int]
+    INSERT_FIELD_NUMBER: _ClassVar[int]
+    TAKE_FIELD_NUMBER: _ClassVar[int]
+    ACK_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    open: QueueRequest.Open
+    release: _containers.RepeatedScalarFieldContainer[int]
+    renew: _containers.RepeatedScalarFieldContainer[int]
+    declare: QueueRequest.Declare
+    insert: QueueRequest.Insert
+    take: QueueRequest.Take
+    ack: QueueRequest.Ack
+    end: QueueRequest.End
+    def __init__(self, open: _Optional[_Union[QueueRequest.Open, _Mapping]] = ..., release: _Optional[_Iterable[int]] = ..., renew: _Optional[_Iterable[int]] = ..., declare: _Optional[_Union[QueueRequest.Declare, _Mapping]] = ..., insert: _Optional[_Union[QueueRequest.Insert, _Mapping]] = ..., take: _Optional[_Union[QueueRequest.Take, _Mapping]] = ..., ack: _Optional[_Union[QueueRequest.Ack, _Mapping]] = ..., end: _Optional[_Union[QueueRequest.End, _Mapping]] = ...) -> None: ...
+
+class QueueResponse(_message.Message):
+    __slots__ = ("refusal", "spec", "groups", "schema", "max_bytes", "room")
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    SCHEMA_FIELD_NUMBER: _ClassVar[int]
+    MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
+    ROOM_FIELD_NUMBER: _ClassVar[int]
+    refusal: Refusal
+    spec: TableSpec
+    groups: Groups
+    schema: Schema
+    max_bytes: int
+    room: int
+    def __init__(self, refusal: _Optional[_Union[Refusal, _Mapping]] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., groups: _Optional[_Union[Groups, _Mapping]] = ..., schema: _Optional[_Union[Schema, _Mapping]] = ..., max_bytes: _Optional[int] = ..., room: _Optional[int] = ...) -> None: ...
+
+class ReadGroupsRequest(_message.Message):
+    __slots__ = ("table", "most")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    MOST_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    most: int
+    def __init__(self, table: _Optional[str] = ..., most: _Optional[int] = ...) -> None: ...
+
+class ReadGroupsResponse(_message.Message):
+    __slots__ = ("stage", "groups")
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    stage: str
+    groups: Groups
+    def __init__(self, stage: _Optional[str] = ..., groups: _Optional[_Union[Groups, _Mapping]] = ...) -> None: ...
+
 class WeightsPiece(_message.Message):
     __slots__ = ("header", "data")
     class Header(_message.Message):
@@ -520,7 +664,7 @@ class InfoRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("size", "capacity", "bytes", "episodes", "inserted", "sampled", "evicted", "stale_updates", "dropped", "waiting", "lead", "protocol")
+    __slots__ = ("size", "capacity", "bytes", "episodes", "inserted", "sampled", "evicted", "stale_updates", "dropped", "waiting", "lead", "protocol", "stages", "finished", "redelivered", "ended")
     SIZE_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -533,6 +677,10 @@ class InfoResponse(_message.Message):
     WAITING_FIELD_NUMBER: _ClassVar[int]
     LEAD_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    STAGES_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    REDELIVERED_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
     size: int
     capacity: int
     bytes: int
@@ -545,7 +693,29 @@ class InfoResponse(_message.Message):
     waiting: _containers.RepeatedScalarFieldContainer[str]
     lead: float
     protocol: int
-    def __init__(self, size: _Optional[int] = ..., capacity: _Optional[int] = ..., bytes: _Optional[int] = ..., episodes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., evicted: _Optional[int] = ..., stale_updates: _Optional[int] = ..., dropped: _Optional[int] = ..., waiting: _Optional[_Iterable[str]] = ..., lead: _Optional[float] = ..., protocol: _Optional[int] = ...) -> None: ...
+    stages: _containers.RepeatedCompositeFieldContainer[Stage]
+    finished: int
+    redelivered: int
+    ended: bool
+    def __init__(self, size: _Optional[int] = ..., capacity: _Optional[int] = ..., bytes: _Optional[int] = ..., episodes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., evicted: _Optional[int] = ..., stale_updates: _Optional[int] = ..., dropped: _Optional[int] = ..., waiting: _Optional[_Iterable[str]] = ..., lead: _Optional[float] = ..., protocol: _Optional[int] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., finished: _Optional[int] = ..., redelivered: _Optional[int] = ..., ended: bool = ...) -> None: ...
+
+class Stage(_message.Message):
+    __slots__ = ("name", "ready", "leased", "oldest", "oldest_lease", "takes", "reason")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    LEASED_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_LEASE_FIELD_NUMBER: _ClassVar[int]
+    TAKES_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    ready: int
+    leased: int
+    oldest: float
+    oldest_lease: float
+    takes: int
+    reason: str
+    def __init__(self, name: _Optional[str] = ..., ready: _Optional[int] = ..., leased: _Optional[int] = ..., oldest: _Optional[float] = ..., oldest_lease: _Optional[float] = ..., takes: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Histogram(_message.Message):
     __slots__ = ("bounds", "counts", "sum")

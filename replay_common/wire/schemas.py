@@ -36,7 +36,7 @@ def write_spec(spec: TableSpec) -> pb.TableSpec:
 
 def read_spec(message: pb.TableSpec, shards: int) -> TableSpec:
     settings = {name: getattr(message, name) for name in _SETTINGS}
-    settings |= {"ragged": tuple(message.ragged), "jpeg": tuple(message.jpeg)}
+    settings |= {name: tuple(settings[name]) for name in ("ragged", "jpeg", "stages")}
     return TableSpec(**settings, shards=shards)
 
 
@@ -71,6 +71,11 @@ def read_schema(message: pb.Schema) -> Schema:
             f"a schema has either item, or obs, action, reward and perhaps extras; got {names}"
         )
     return Schema({name: read_nest(getattr(message, name), name) for name in names})
+
+
+@functools.lru_cache(maxsize=256)
+def serialized_schema(schema: Schema) -> bytes:
+    return write_schema(schema).SerializeToString()
 
 
 @functools.lru_cache(maxsize=256)

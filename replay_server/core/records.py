@@ -34,6 +34,17 @@ class Code(enum.IntEnum):
     # In the files of these names.
     WEIGHTS = 40
     SYNCED = 50
+    # In a queue's journals.
+    STAGE_SCHEMA = 60
+    ENQUEUE = 61
+    LEASE = 62
+    ACK = 63
+    RELEASE = 64
+    DROP = 65
+    END_INPUT = 66
+    # In a queue's snapshots.
+    GROUPS = 70
+    QUEUE_SENDERS = 71
 
 
 Buffers = list[Any]  # bytes or arrays to write; memoryviews once read

@@ -23,12 +23,13 @@ class Senders:
             )
         return True
 
-    def applied(self, sender: int, sequence: int) -> None:
+    def applied(self, sender: int, sequence: int, count: int = 1) -> None:
+        """`count` numbers, from `sequence` on."""
         if not sequence:
             return
         if (last := self.sequences.get(sender, 0)) + 1 < sequence:
             self.gaps.append((sender, last, sequence))
-        self.sequences[sender] = sequence
+        self.sequences[sender] = sequence + count - 1
         self.sequences.move_to_end(sender)
         if len(self.sequences) > MAX_SENDERS:
             self.sequences.popitem(last=False)

@@ -77,6 +77,11 @@ class TableShard:
             )
         return min(self.spec.share(self.shard), int(self.max_bytes / least), MAX_SLOTS)
 
+    def begin_keys(self, entropy: int, time_ns: int) -> None:
+        """Call this at each start, so that no key is given twice."""
+        first = self.inserted if self.keys.starts else self.evicted  # a salvage renumbers all
+        self.keys.begin(self.evicted, first, entropy)
+
     @property
     def inserted(self) -> int:
         return self.ring.head

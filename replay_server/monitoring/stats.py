@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from replay_common.wire.versions import PROTOCOL
 from replay_server.core.table import TableShard
 from replay_server.monitoring.ages import Ages
 from replay_server.monitoring.histogram import Histogram, round_numbers
+from replay_server.monitoring.queues import queue_stats
+from replay_server.shard.served_queue import ServedQueue
 from replay_server.shard.served_table import ServedTable
 
 _LATENCY_BOUNDS = round_numbers(-4, 1)  # seconds
@@ -47,8 +49,9 @@ class TableMeters:
 
 
 class Stats(dict[ServedTable, TableMeters]):
-    def __init__(self, tables: Iterable[ServedTable]) -> None:
-        super().__init__({served: TableMeters(served) for served in tables})
+    def __init__(self, tables: Collection[ServedTable | ServedQueue]) -> None:
+        super().__init__({t: TableMeters(t) for t in tables if isinstance(t, ServedTable)})
+        self._tables = tables
         self._started, self._clock_at_start = time.time(), time.monotonic()
         self._rng = np.random.default_rng()  # not a table's own, whose draws it would change
 
@@ -58,8 +61,11 @@ class Stats(dict[ServedTable, TableMeters]):
             uptime=time.monotonic() - self._clock_at_start,
             cpu_seconds=time.process_time(),
         )
-        for meters in self.values():
-            response.tables.append(meters.message(self._rng))
+        for served in self._tables:
+            if isinstance(served, ServedQueue):
+                response.tables.append(queue_stats(served))
+            else:
+                response.tables.append(self[served].message(self._rng))
             await asyncio.sleep(0)  # there may be a thousand
         return response
 

@@ -4,8 +4,8 @@ import collections
 import dataclasses
 import secrets
 import time
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, TypeVar
 
 import grpc
 
@@ -20,19 +20,28 @@ from replay_common.wire.schemas import read_schema, write_schema, write_spec
 from replay_common.wire.tensors import write_array
 from replay_common.wire.versions import PROTOCOL, PROTOCOL_KEY, refuse_unknown_fields
 from replay_server.config import ShardConfig
+from replay_server.monitoring.queues import queue_info
 from replay_server.monitoring.stats import Stats, table_info
 from replay_server.rpc.gossip import Gossip
+from replay_server.rpc.queue_handlers import QueueStream, group_pages
 from replay_server.rpc.routing import Context, parsed, refusal_for, shortened
 from replay_server.rpc.weights import Weights
 from replay_server.shard.pages import read_page
+from replay_server.shard.served_queue import ServedQueue
 from replay_server.shard.served_table import DrawRequest, ServedTable
 
 _REMEMBERED_REFUSALS = 10_000
 
+Served = TypeVar("Served", ServedTable, ServedQueue)
+
 
 class Handlers:
     def __init__(
-        self, config: ShardConfig, tables: dict[str, ServedTable], gossip: Gossip, weights: Weights
+        self,
+        config: ShardConfig,
+        tables: Mapping[str, ServedTable | ServedQueue],
+        gossip: Gossip,
+        weights: Weights,
     ) -> None:
         self._config, self._tables, self._gossip, self._weights = config, tables, gossip, weights
         self.measured = Stats(tables.values())
@@ -68,7 +77,8 @@ class Handlers:
         if (raw := await context.read()) is grpc.aio.EOF:
             return
         request = parsed(pb.InsertRequest, raw)
-        served, sender = self._open(request), request.open.writer or secrets.randbits(63) + 1
+        served = self._served(self._open(request))
+        sender = request.open.writer or secrets.randbits(63) + 1
         _check_client(served, context)
         schema = read_schema(request.open.schema)
         if (own := served.declare(schema)) != schema:
@@ -117,7 +127,7 @@ class Handlers:
         async for raw in _requests(context):
             request, response = pb.SampleRequest.FromString(raw), pb.SampleResponse()
             if served is None:
-                served = self._open(request)
+                served = self._served(self._open(request))
                 response.spec.CopyFrom(write_spec(served.spec))
             start, drawn = time.perf_counter(), []
             try:
@@ -189,7 +199,8 @@ class Handlers:
         return response
 
     async def info(self, request: pb.InfoRequest, _: Context) -> pb.InfoResponse:
-        return table_info(self._served(request.table))
+        served = table_named(request.table, self._tables)
+        return queue_info(served) if isinstance(served, ServedQueue) else table_info(served)
 
     async def stats(self, request: pb.StatsRequest, _: Context) -> pb.StatsResponse:
         return await self.measured.read()
@@ -212,6 +223,19 @@ class Handlers:
                 response, write_steps(response.STEPS_FIELD_NUMBER, packed, table.schema)
             )
         return response
+
+    async def queue(self, context: Context) -> None:
+        stream = None
+        async for raw in _requests(context):
+            request = pb.QueueRequest.FromString(raw)
+            if stream is None:
+                served = self._of_kind(self._open(request), ServedQueue)
+                stream = QueueStream(served, request.open.writer, context)
+            await context.write(await stream.answer(request))
+
+    async def read_groups(self, request: pb.ReadGroupsRequest, context: Context) -> None:
+        for page in group_pages(self._of_kind(request.table, ServedQueue), request.most):
+            await context.write(page)
 
     async def publish(self, context: Context) -> pb.PublishResponse:
         pieces = (parsed(pb.WeightsPiece, raw) async for raw in _requests(context))
@@ -237,9 +261,15 @@ class Handlers:
         return self._schemas[served]
 
     def _served(self, name: str) -> ServedTable:
-        return table_named(name, self._tables)
+        return self._of_kind(name, ServedTable)
 
-    def _open(self, request: pb.InsertRequest | pb.SampleRequest) -> ServedTable:
+    def _of_kind(self, name: str, kind: type[Served]) -> Served:
+        if not isinstance(served := table_named(name, self._tables), kind):
+            raise served.spec.wrong_kind()
+        return served
+
+    def _open(self, request: pb.InsertRequest | pb.SampleRequest | pb.QueueRequest) -> str:
+        """The table's name."""
         if not request.HasField("open"):
             raise InvalidInputError("a stream's first request must have `open`")
         theirs, ours = request.open.place, self._place
@@ -248,7 +278,7 @@ class Handlers:
                 f"this is shard {ours.index} of {ours.shards}, but the client knew it as shard "
                 f"{theirs.index} of {theirs.shards}: the cluster has changed, so make a new client"
             )
-        return self._served(request.open.table)
+        return request.open.table
 
 
 def _check_client(served: ServedTable, context: Context) -> None:

@@ -10,7 +10,13 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from replay_common.connection import SERVICE
-from replay_common.errors import InvalidInputError, ReplayError
+from replay_common.errors import (
+    InvalidInputError,
+    LeaseLostError,
+    QueueEndedError,
+    ReplayError,
+    ReplayTimeoutError,
+)
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.versions import (
     PROTOCOL,
@@ -29,6 +35,15 @@ log = logging.getLogger("replay_server")
 
 # Bytes of UTF-8. gRPC may spell each as three, and past 8 KiB gives another error altogether.
 _MAX_REASON = 2400
+_CODES = {  # The first that fits counts.
+    DiskError: pb.Refusal.NO_ROOM,
+    LeaseLostError: pb.Refusal.LEASE_LOST,
+    QueueEndedError: pb.Refusal.ENDED,
+    ReplayTimeoutError: pb.Refusal.TIMED_OUT,
+    InvalidInputError: pb.Refusal.INVALID,
+    DecodeError: pb.Refusal.INVALID,
+    Exception: pb.Refusal.INTERNAL,
+}
 
 
 def route(handlers: object, connections: ConnectionLimits) -> grpc.GenericRpcHandler:
@@ -90,11 +105,7 @@ def parsed(kind: type[M], raw: bytes) -> M:
 
 def refusal_for(error: Exception, context: Context, steps: int = 0) -> pb.Refusal:
     """For one request on a stream. Ending the stream would only have it sent again for ever."""
-    code = pb.Refusal.INTERNAL
-    if isinstance(error, DiskError):
-        code = pb.Refusal.NO_ROOM
-    elif isinstance(error, InvalidInputError | DecodeError):
-        code = pb.Refusal.INVALID
+    code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
     return pb.Refusal(code=code, reason=reason_for(error, context), steps=steps)
 
 

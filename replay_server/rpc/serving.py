@@ -11,7 +11,8 @@ import numpy as np
 from replay_common import limits
 from replay_common.addresses import join_address
 from replay_common.tls import read_pems
-from replay_server.config import ShardConfig, spec_of
+from replay_server.config import ShardConfig, Table, spec_of
+from replay_server.core.queue.queue import Queue
 from replay_server.core.table import TableShard
 from replay_server.machine import PortTakenError
 from replay_server.rpc.connections import MAX_CALLS, ConnectionLimits
@@ -22,6 +23,7 @@ from replay_server.rpc.standard import standard_services
 from replay_server.rpc.token import TokenCheck
 from replay_server.rpc.weights import Weights
 from replay_server.shard.budget import Budget
+from replay_server.shard.served_queue import ServedQueue
 from replay_server.shard.served_table import ServedTable
 from replay_server.storage.directory import open_directory
 from replay_server.storage.weights import weights_file
@@ -48,25 +50,19 @@ async def serving(config: ShardConfig) -> AsyncIterator[None]:
     table_files = 0 if config.data_dir is None else _FILES_PER_TABLE * len(config.tables)
     connections = ConnectionLimits(kept_files=table_files + len(config.peers))
     budget = Budget(config)
-    table_shards = [
-        TableShard(
-            spec_of(table, len(config.peers)),
-            config.index,
-            budget.max_bytes(table.name),
-            np.random.default_rng(
-                None if config.seed is None else [config.seed, config.index, *table.name.encode()]
-            ),
-        )
-        for table in config.tables
-    ]
+    parts = [_new_table(table, config, budget) for table in config.tables]
     async with contextlib.AsyncExitStack() as stack:
-        logs = await stack.enter_async_context(open_directory(config, table_shards, budget.enforce))
+        logs = await stack.enter_async_context(open_directory(config, parts, budget.enforce))
         gossip = Gossip(config)
-        tables = {
-            table.spec.name: ServedTable(table, changes, budget)
-            for table, changes in zip(table_shards, logs, strict=True)
-        }
-        await stack.enter_async_context(gossip.gossiping(tables))
+        tables: dict[str, ServedTable | ServedQueue] = {}
+        for part, changes in zip(parts, logs, strict=True):
+            if isinstance(part, Queue):
+                tables[part.spec.name] = queue = ServedQueue(part, changes, budget)
+                stack.callback(queue.lapses.close)
+            else:
+                tables[part.spec.name] = ServedTable(part, changes, budget)
+        sharded = {name: each for name, each in tables.items() if isinstance(each, ServedTable)}
+        await stack.enter_async_context(gossip.gossiping(sharded))
 
         handlers = Handlers(config, tables, gossip, Weights(weights_file(config), budget))
         if config.metrics_port is not None:
@@ -83,6 +79,14 @@ async def serving(config: ShardConfig) -> AsyncIterator[None]:
         stack.push_async_callback(_stop, server, asyncio.all_tasks())
         await server.start()
         yield
+
+
+def _new_table(table: Table, config: ShardConfig, budget: Budget) -> TableShard | Queue:
+    spec, index = spec_of(table, len(config.peers)), config.index
+    if spec.traits.queue:
+        return Queue(spec, index, budget.queue_bytes(table.name))
+    seed = None if config.seed is None else [config.seed, index, *table.name.encode()]
+    return TableShard(spec, index, budget.max_bytes(table.name), np.random.default_rng(seed))
 
 
 async def _stop(server: grpc.aio.Server, others: set[asyncio.Task[Any]]) -> None:

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Callable, Iterator
 
 from replay_common.limits import MIB, within
-from replay_server.config import ShardConfig
+from replay_server.config import ShardConfig, spec_of
+from replay_server.core.queue.queue import Queue
 from replay_server.core.table import TableShard
 
 log = logging.getLogger("replay_server")
@@ -16,25 +17,42 @@ SMALL_BATCH_BYTES = 16 * MIB  # always served
 
 
 class Budget:
-    """A table with `max_bytes` has its own. The others share the rest, and the largest yields."""
+    """A table with `max_bytes` has its own. The others share the rest, and the largest yields.
+
+    A queue can't yield, so it takes in no more than an equal share of that rest.
+    """
 
     def __init__(self, config: ShardConfig) -> None:
-        self._shards = len(config.peers)
-        self._own = {t.name: t.max_bytes // self._shards for t in config.tables if t.max_bytes}
+        self._own: dict[str, int] = {}
+        for table in config.tables:
+            holders = spec_of(table, len(config.peers)).holders
+            if config.index not in holders:
+                self._own[table.name] = 0
+            elif table.max_bytes:
+                self._own[table.name] = table.max_bytes // len(holders)
+        self._sharers = len(config.tables) - len(self._own)
         safe = int(max(config.memory - _PROCESS_BYTES, 32 * MIB) * _TABLES_SHARE)
         self._shared = max(safe - sum(self._own.values()), safe // 10)  # never starved outright
         # Judged by what the tables may come to hold, so that weights that fit once always fit.
-        sharing = self._shared if len(self._own) < len(config.tables) else 0
+        sharing = self._shared if self._sharers else 0
         tables = min(sum(self._own.values()) + sharing, safe)
         self.weights_room = max(config.memory - _PROCESS_BYTES - tables, 2 * SMALL_BATCH_BYTES)
         self._memory = config.memory
         self._watchers: dict[TableShard, Callable[[], None]] = {}
         self._sharing: dict[TableShard, int] = {}  # and the bytes that each takes
+        self._queues: list[Queue] = []
         self._warned: set[str] = set()
 
     @property
     def spare(self) -> int:
-        return max(self._memory - _PROCESS_BYTES - sum(table.bytes for table in self._watchers), 0)
+        held = sum(each.bytes for each in self._watchers) + sum(each.bytes for each in self._queues)
+        return max(self._memory - _PROCESS_BYTES - held, 0)
+
+    @property
+    def _left_by_queues(self) -> int:
+        """Of what is shared. Acks never wait, so queues can grow past their shares."""
+        taken = sum(queue.bytes for queue in self._queues if queue.spec.name not in self._own)
+        return max(self._shared - taken, self._shared // (10 * self._sharers))
 
     def check_batch(self, size: int) -> None:
         if size > SMALL_BATCH_BYTES:
@@ -43,6 +61,17 @@ class Budget:
 
     def max_bytes(self, name: str) -> int:
         return self._own.get(name, self._shared)
+
+    def queue_bytes(self, name: str) -> int:
+        return self._own[name] if name in self._own else self._shared // self._sharers
+
+    def watch_queue(self, queue: Queue) -> None:
+        if queue.shard in queue.spec.holders:
+            self._queues.append(queue)
+
+    def queue_grew(self, queue: Queue) -> None:
+        if queue.spec.name not in self._own:
+            self._report(list(self._share_out()))
 
     def watch(self, table: TableShard, evicted: Callable[[], None]) -> None:
         """`evicted` is called whenever the table has had to evict, for its own sake or not."""
@@ -53,9 +82,10 @@ class Budget:
         if table.spec.name in self._own:
             return table.max_bytes
         others = self._sharing.keys() - {table}
-        share = self._shared // (len(others) + 1)
+        shared = self._left_by_queues
+        share = shared // (len(others) + 1)
         kept = (max(each.intake.claimed_bytes, min(self._sharing[each], share)) for each in others)
-        return table.max_bytes - sum(kept)
+        return shared - sum(kept)
 
     def enforce(self, table: TableShard, allowance: int = 0) -> None:
         """Call this after a table has grown. `allowance` of its bytes are not counted."""
@@ -63,20 +93,23 @@ class Budget:
         if table.spec.name not in self._own:
             self._sharing[table] = table.footprint - allowance
             trimmed += self._share_out()
+        self._report(trimmed)
+        if table.evicted and table.ring.slots < table.spec.share(table.shard):
+            self._warn_once(table)
+
+    def _report(self, trimmed: list[TableShard]) -> None:
         for each in trimmed:
             self._warn_once(each)
             if each in self._watchers:
                 self._watchers[each]()
-        if table.evicted and table.ring.slots < table.spec.share(table.shard):
-            self._warn_once(table)
 
     def _share_out(self) -> Iterator[TableShard]:
         """The largest table yields first, and the next largest if that is not enough."""
-        taken = self._sharing
-        if sum(taken.values()) <= self._shared:
+        taken, shared = self._sharing, self._left_by_queues
+        if sum(taken.values()) <= shared:
             return
         for table in sorted(taken, key=taken.__getitem__, reverse=True):
-            excess = sum(taken.values()) - self._shared
+            excess = sum(taken.values()) - shared
             if excess > 0:
                 before = table.footprint
                 if table.trim(before - excess):

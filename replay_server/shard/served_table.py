@@ -20,9 +20,8 @@ from replay_server.core.table import TableShard
 from replay_server.shard.absence import Absence
 from replay_server.shard.budget import SMALL_BATCH_BYTES, Budget
 from replay_server.shard.waiting import Waiting
-from replay_server.storage.change_log import ChangeLog, DiskError
-from replay_server.storage.changes import (
-    Change,
+from replay_server.storage.change_log import Change, ChangeLog, DiskError
+from replay_server.storage.ring.changes import (
     Dismiss,
     Insert,
     SetSchema,
@@ -139,7 +138,7 @@ class ServedTable:
         self.changes.append(change := Dismiss(sender, time.time(), episodes))
         self._grow(change)
 
-    def _grow(self, change: Change) -> None:
+    def _grow(self, change: Change[TableShard]) -> None:
         table = self.table
         highest, inserted = table.selector.highest, table.inserted
         change.apply(table)

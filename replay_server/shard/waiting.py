@@ -104,11 +104,11 @@ class Waiting:
     def reasons(self) -> list[str]:
         """Who is waiting, and why."""
         reasons = collections.Counter(self._draws.values()).most_common(8)
-        lines = [f"{_some(count, 'learner')}: {reason}" for reason, count in reasons]
+        lines = [f"{some_wait(count, 'learner')}: {reason}" for reason, count in reasons]
         if self.actors.count and (why := self._why_inserts_wait()):
-            lines.append(f"{_some(self.actors.count, 'actor')}: {why}")
+            lines.append(f"{some_wait(self.actors.count, 'actor')}: {why}")
         return lines
 
 
-def _some(count: int, who: str) -> str:
+def some_wait(count: int, who: str) -> str:
     return f"1 {who} is waiting" if count == 1 else f"{count:,} {who}s are waiting"

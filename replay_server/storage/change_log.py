@@ -1,7 +1,54 @@
 """What a served table asks of its storage."""
 
-from replay_common.errors import ReplayError
-from replay_server.storage.changes import Change
+import abc
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+from replay_common.errors import InvalidInputError, ReplayError
+from replay_common.schema import Schema
+from replay_common.settings import TableSpec
+from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.schemas import read_schema
+from replay_common.wire.versions import refuse_unknown_fields
+from replay_server.core.records import Buffers, Code, Encoded
+
+
+class Stored(Protocol):
+    """What storage knows of every kind of table."""
+
+    spec: TableSpec
+    shard: int
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def bytes(self) -> int: ...
+
+
+T = TypeVar("T", bound=Stored)
+
+
+class Change(abc.ABC, Generic[T]):
+    """A change of a table's state. A shard and a restore apply it with the same code."""
+
+    code: ClassVar[Code]
+
+    @abc.abstractmethod
+    def encode(self, table: T) -> Buffers: ...
+
+    @abc.abstractmethod
+    def apply(self, table: T) -> None: ...
+
+    def record(self, table: T) -> Encoded:
+        return self.code, self.encode(table)
+
+
+def stored_schema(buffer: memoryview) -> Schema:
+    refuse_unknown_fields(message := pb.Schema.FromString(bytes(buffer)))
+    try:
+        return read_schema(message)
+    except InvalidInputError as error:  # which a restore would take for a fault in the settings
+        raise ValueError(error) from None
 
 
 class DiskError(ReplayError):
@@ -19,10 +66,10 @@ class ChangeLog:
         """Why changes are not reaching the disk, while they are not."""
         return ""
 
-    def append(self, change: Change) -> None:
+    def append(self, change: Change[Any]) -> None:
         """May raise DiskError, and then the change is not in the log."""
 
-    def append_soon(self, change: Change) -> None:
+    def append_soon(self, change: Change[Any]) -> None:
         """Never raises. If the disk is full, the change goes in before any later one."""
 
     def append_counters(self) -> None:

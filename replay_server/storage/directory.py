@@ -7,17 +7,24 @@ import json
 import logging
 import re
 import secrets
-from collections.abc import AsyncIterator, Iterator
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from replay_common.errors import InvalidInputError, ReplayError
 from replay_server.config import ShardConfig
+from replay_server.core.queue.queue import Queue
 from replay_server.core.table import TableShard
 from replay_server.storage.change_log import ChangeLog
 from replay_server.storage.disk_log import DiskLog
 from replay_server.storage.files import FORMAT, LaterFormatError, sync_path
-from replay_server.storage.rebuild import Fit
+from replay_server.storage.queue.log import QueueLog
+from replay_server.storage.queue.restore import QueueRestore
 from replay_server.storage.restore import Restore
+from replay_server.storage.ring.log import RingLog
+from replay_server.storage.ring.rebuild import Fit
+from replay_server.storage.ring.restore import RingRestore
 
 log = logging.getLogger("replay_server")
 
@@ -38,7 +45,7 @@ def prepare_for_local_shards(root: Path, shards: int, salvage: bool) -> None:
 
 @contextlib.asynccontextmanager
 async def open_directory(
-    config: ShardConfig, tables: list[TableShard], fit: Fit
+    config: ShardConfig, tables: Sequence[TableShard | Queue], fit: Fit
 ) -> AsyncIterator[list[ChangeLog]]:
     """Restores the tables, numbers this start's keys, and gives each table its storage."""
     async with contextlib.AsyncExitStack() as stack:
@@ -73,7 +80,7 @@ def _missing(folder: Path, salvage: bool) -> None:
 async def _restore(
     folder: Path,
     config: ShardConfig,
-    tables: list[TableShard],
+    tables: Sequence[TableShard | Queue],
     fit: Fit,
     stack: contextlib.AsyncExitStack,
 ) -> list[ChangeLog]:
@@ -86,19 +93,22 @@ async def _restore(
         if path.name in known and not (path.is_dir() and any(path.iterdir())):
             _missing(path, config.salvage)
     # Everything is read before anything is written, so that a refusal changes nothing.
-    restores = [
-        Restore(path, table, config.salvage, fit) for path, table in zip(paths, tables, strict=True)
+    restores: list[tuple[Callable[..., DiskLog[Any]], Restore[Any, Any]]] = [
+        (QueueLog, QueueRestore(path, table, config.salvage))
+        if isinstance(table, Queue)
+        else (RingLog, RingRestore(path, table, config.salvage, fit))
+        for path, table in zip(paths, tables, strict=True)
     ]
-    for restore in restores:
+    for _, restore in restores:
         if restore.directory.exists():
             restore.run()
     if label["format"] < FORMAT:  # before any file gets what an earlier release can't read
         _write_label(folder, config, sorted(known))
     change_logs: list[ChangeLog] = []
-    for restore in restores:
+    for make_log, restore in restores:
         restore.directory.mkdir(exist_ok=True)
         _begin_keys(restore.table)
-        change_logs.append(change_log := DiskLog(restore, config.fsync))
+        change_logs.append(change_log := make_log(restore, config.fsync))
         stack.push_async_callback(change_log.close)
         await change_log.start()
     sync_path(folder)
@@ -107,9 +117,8 @@ async def _restore(
     return change_logs
 
 
-def _begin_keys(table: TableShard) -> None:
-    first = table.inserted if table.keys.starts else table.evicted  # a salvage renumbers all
-    table.keys.begin(table.evicted, first, secrets.randbits(52))
+def _begin_keys(table: TableShard | Queue) -> None:
+    table.begin_keys(secrets.randbits(52), time.time_ns())
 
 
 def _folder_name(name: str) -> str:

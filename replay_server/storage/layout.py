@@ -7,37 +7,22 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from replay_server.core.table import TableShard
-from replay_server.storage.positions import MAX_COUNT
-
+MAX_COUNT = 1 << 61  # no sound file has more, and sums of a few still fit in int64
 SNAPSHOT, NEW_SNAPSHOT, SYNCED = "snapshot", "snapshot.new", "synced"
 JOURNAL_PLACE = struct.Struct("<QQ")  # a generation, and a length
 
 Count = Annotated[int, Field(ge=0, le=MAX_COUNT)]
+Settings = dict[str, str | float | list[str]]  # those that the stored data depends on
 
 
-class Snapshot(BaseModel):
+class State(BaseModel):
     """The first record of a snapshot: the table as it was when journal `generation` began."""
 
     model_config = ConfigDict(extra="forbid")
 
     name: str
-    settings: dict[str, str | float]
+    settings: Settings
     generation: Count
-    inserted: Count
-    counters: tuple[Count, Count, Count, Count, float]  # as in `SetCounters`
-    key_starts: list[tuple[Count, Count]]
-    ledger: tuple[list[Count], list[Count]]
-    newest: tuple[float, int, int]
-    blocks: dict[str, int]  # each file, oldest first, and the position after its last row
-    # Blocks are written once, so they don't show that an episode was truncated and then went on.
-    breaks: list[tuple[int, int, Count]] = []  # a sender, its episode, and a first step
-
-
-def fixed_settings(table: TableShard) -> dict[str, str | float]:
-    """The settings that stored data depends on."""
-    names = ["kind", "compression", *table.selector.fixed_settings]
-    return {name: getattr(table.spec, name) for name in names}
 
 
 def journal_name(generation: int) -> str:

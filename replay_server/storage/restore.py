@@ -1,11 +1,14 @@
 """Reads a table's files in order, and tells a torn end from damage."""
 
+import abc
 import contextlib
+import json
 import logging
 import struct
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from google.protobuf.message import DecodeError
 from pydantic import ValidationError
@@ -13,9 +16,8 @@ from pydantic import ValidationError
 from replay_common.errors import InvalidInputError, ReplayError
 from replay_common.wire.versions import UnknownFieldError
 from replay_server.core.records import Code
-from replay_server.core.table import TableShard
 from replay_server.storage import layout
-from replay_server.storage.changes import COUNTERS
+from replay_server.storage.change_log import T
 from replay_server.storage.files import (
     Damage,
     LaterFormatError,
@@ -24,31 +26,34 @@ from replay_server.storage.files import (
     sync_path,
 )
 from replay_server.storage.journal import Journal
-from replay_server.storage.positions import MAX_COUNT
-from replay_server.storage.rebuild import Fit, Rebuild
 
 log = logging.getLogger("replay_server")
 
 _PROGRESS_EVERY = 2.0  # seconds
 # What a record with a sound checksum but the wrong contents can raise.
-_NONSENSE = (ValueError, LookupError, ArithmeticError, StopIteration, struct.error, DecodeError)
+NONSENSE = (ValueError, LookupError, ArithmeticError, StopIteration, struct.error, DecodeError)
+_MARKS = {Code.BEGIN, Code.EARLIER_SYNCED, Code.STATE, Code.END}  # they say nothing of the table
+_SCHEMAS = {Code.SCHEMA, Code.STAGE_SCHEMA}
+
+S = TypeVar("S", bound=layout.State)
 
 
-class Restore:
-    def __init__(self, directory: Path, table: TableShard, salvage: bool, fit: Fit) -> None:
+class Restore(abc.ABC, Generic[T, S]):
+    def __init__(
+        self, directory: Path, table: T, salvage: bool, state: type[S], settings: layout.Settings
+    ) -> None:
         """Checks that the table's settings fit its files."""
         self.directory, self.table, self._salvage = directory, table, salvage
-        self._rebuild = Rebuild(table, fit)
         self._journals = layout.journals_in(directory)
         self.damaged: list[Path] = []
         self._unsound: list[Path] = []  # journals that followed a part that a power cut took
         self._generation, self._length = 0, 0  # where the journal is to go on
         self.journal_bytes = 0
-        self.snapshot = self._read_state()
+        self.state = self._read_state(state, settings)
         self._done = self._total = 0
         self._told = time.monotonic()
 
-    def _read_state(self) -> layout.Snapshot | None:
+    def _read_state(self, kind: type[S], settings: layout.Settings) -> S | None:
         path = self.directory / layout.SNAPSHOT
         if not path.exists():
             others = [*self._journals.values(), *layout.blocks_in(self.directory)]
@@ -59,52 +64,42 @@ class Restore:
         try:
             if not isinstance(first, StoredRecord) or first.code != Code.STATE:
                 raise ValueError
-            snapshot = layout.Snapshot.model_validate_json(bytes(first.buffers[0]))
-        except _NONSENSE as error:
+            entries = json.loads(bytes(first.buffers[0]))
+            # Another kind of table has other entries, so its settings are compared first.
+            common = layout.State.model_validate({n: entries[n] for n in layout.State.model_fields})
+            state = kind.model_validate(entries) if common.settings == settings else None
+        except (*NONSENSE, TypeError) as error:
             faults = error.errors() if isinstance(error, ValidationError) else []
             if faults and all(fault["type"] == "extra_forbidden" for fault in faults):
                 what = f"has the entry {faults[0]['loc'][0]!r}, from a later format"
                 raise LaterFormatError(path, what) from None
             self._damage(path, "is damaged at its start")
             return None
-        for name, now in layout.fixed_settings(self.table).items():
-            if (stored := snapshot.settings.get(name)) != now:
+        for name in settings | common.settings:
+            if (stored := common.settings.get(name)) != (now := settings.get(name)):
                 raise InvalidInputError(
-                    f"table {snapshot.name!r} was stored with {name} {stored!r}, and can't be "
+                    f"table {common.name!r} was stored with {name} {stored!r}, and can't be "
                     f"opened with {name} {now!r}. Nothing in {self.directory} was changed: go "
                     f"back to {stored!r}, or use another table name or data_dir"
                 )
-        return snapshot
+        return state
 
     def run(self) -> None:
         """Changes no file."""
-        start, snapshot, path = time.monotonic(), self.snapshot, self.directory / layout.SNAPSHOT
-        if snapshot is None:
-            self._rebuild.positions.overlapping = True
-            blocks, first = layout.blocks_in(self.directory), min(self._journals, default=0)
-        else:
-            blocks, first = [self.directory / name for name in snapshot.blocks], snapshot.generation
-            self._rebuild.breaks = set(snapshot.breaks)
-            self._rebuild.evicted = max(snapshot.counters[0], self._last_evicted(first))
+        start = time.monotonic()
         self._total = sum(file.stat().st_size for file in self.directory.iterdir())
-        for block in blocks:
-            for record in self._whole_file(block):
-                self._apply(block, record)
-        if snapshot is not None:
-            # The schema comes second, and is needed first if there were no blocks.
-            due = True
-            for record in self._whole_file(path):
-                if due and record.code not in (Code.STATE, Code.SCHEMA):
-                    self._rebuild.apply_state(snapshot)
-                    due = False
-                self._apply(path, record)
-        self._rebuild.breaks.clear()
-        if snapshot is not None or self._journals:
-            self._read_journals(first)
-        self._rebuild.finish()
-        if self.table.inserted:
-            name, size, took = self.table.spec.name, self.table.size, time.monotonic() - start
+        self._read()
+        if size := self.table.size:
+            name, took = self.table.spec.name, time.monotonic() - start
             log.info("table %r: restored %s steps in %.1f s", name, f"{size:,}", took)
+
+    @abc.abstractmethod
+    def _read(self) -> None:
+        """Applies the snapshot's records, and then calls `_read_journals`."""
+
+    @abc.abstractmethod
+    def _load(self, record: StoredRecord) -> None:
+        """Puts one record into the table."""
 
     def open_journal(self) -> Journal:
         """Call this once every table has been read, since it changes files."""
@@ -114,16 +109,6 @@ class Restore:
         if self.damaged:  # a new snapshot will replace them all
             return Journal(self.directory, self._generation + 1, 0)
         return Journal(self.directory, self._generation, self._length)
-
-    def _last_evicted(self, generation: int) -> int:
-        """Looks ahead in the journal, as far as it is sound, for how many steps get evicted."""
-        evicted = 0
-        with contextlib.suppress(*_NONSENSE):
-            for record in read_records(self._journals[generation], only=Code.COUNTERS):
-                if isinstance(record, Damage):
-                    break
-                evicted = COUNTERS.unpack(record.buffers[0])[0]
-        return min(evicted, MAX_COUNT)
 
     def _whole_file(self, path: Path) -> Iterator[StoredRecord]:
         if not path.is_file():
@@ -138,7 +123,10 @@ class Restore:
         if not isinstance(last, Damage) and (last is None or last.code != Code.END):
             self._damage(path, "is cut short")
 
-    def _read_journals(self, first: int) -> None:
+    def _read_journals(self) -> None:
+        if self.state is None and not self._journals:
+            return
+        first = min(self._journals) if self.state is None else self.state.generation
         synced = _synced_place(self.directory / layout.SYNCED)
         last = max([first, *self._journals, min(synced[0], max(self._journals, default=0) + 1)])
         for generation in range(first, last + 1):
@@ -188,11 +176,12 @@ class Restore:
 
     def _apply(self, path: Path, record: StoredRecord) -> None:
         try:
-            self._rebuild.apply(record)
+            if record.code not in _MARKS:
+                self._load(record)
         except UnknownFieldError as error:
             raise LaterFormatError(path, f"has a schema from a later format ({error})") from None
-        except _NONSENSE as error:
-            if record.code == Code.SCHEMA and isinstance(error, InvalidInputError):
+        except NONSENSE as error:
+            if record.code in _SCHEMAS and isinstance(error, InvalidInputError):
                 raise InvalidInputError(  # the file is sound
                     f"the stored steps don't fit the table's settings: {error}. Nothing in "
                     f"{self.directory} was changed: go back to the earlier settings, or use "
@@ -208,14 +197,13 @@ class Restore:
             )
         log.warning("%s %s; going on with what is sound", path, what)
         self.damaged.append(path)
-        self._rebuild.positions.salvaging = True
 
 
 def _synced_place(note: Path) -> tuple[int, int]:
     """The generation and the length that the journal is known to have had on the disk."""
     first = next(read_records(note), None) if note.is_file() else None
     if isinstance(first, StoredRecord) and first.code == Code.SYNCED:
-        with contextlib.suppress(*_NONSENSE):
+        with contextlib.suppress(*NONSENSE):
             generation, length = layout.JOURNAL_PLACE.unpack(first.buffers[0])
             return generation, length
     return 0, 0

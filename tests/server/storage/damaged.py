@@ -14,8 +14,8 @@ from replay_client import InvalidInputError, ReplayError
 from replay_server import Table
 from replay_server.core.records import Code
 from replay_server.shard.served_table import DrawRequest
-from replay_server.storage import snapshot
 from replay_server.storage.files import LaterFormatError, frame, read_records
+from replay_server.storage.ring import snapshot
 from tests.server.core import twin
 from tests.server.core.columns import as_columns, episode_schema, values
 from tests.server.storage.inline import Traffic, contents, files, serve

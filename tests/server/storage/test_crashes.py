@@ -9,8 +9,8 @@ import pytest
 from replay_client import InvalidInputError
 from replay_server import Table
 from replay_server.core.records import Code
-from replay_server.storage import compactor, snapshot
 from replay_server.storage.files import read_records
+from replay_server.storage.ring import compactor, snapshot
 from tests.server.core import twin
 from tests.server.storage.inline import Traffic, contents, files, serve
 from tests.support import KINDS, raises_naming
@@ -70,9 +70,9 @@ def test_a_crash_at_any_moment_loses_nothing(stepwise, tmp_path, kind, width):
 @pytest.mark.slow
 def test_nor_does_one_among_journals_kept_as_blocks(stepwise, monkeypatch, tmp_path, kind, width):
     def every_other(self):
-        return self._journal_start is not None and self._journal.generation % 2
+        return self._journal_start is not None and self.journal.generation % 2
 
-    monkeypatch.setattr(compactor.Compactor, "_journal_is_mostly_rows", every_other)
+    monkeypatch.setattr(compactor.RingCompactor, "_journal_is_mostly_rows", every_other)
     table = Table("t", kind, 200, **twin.settings(width))
     seen = asyncio.run(crash_after_every_few_requests(table, width, tmp_path, 1))
     assert seen >= {Code.ROWS, Code.INSERT}

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 
 from replay_common.limits import MIB
-from replay_server.core.records import Code
 from replay_server.core.store.store import Break
 from replay_server.core.table import TableShard
-from replay_server.storage.changes import CHANGES, SetCounters
 from replay_server.storage.files import StoredRecord
-from replay_server.storage.layout import Snapshot
-from replay_server.storage.positions import Positions
+from replay_server.storage.ring.changes import CHANGES, SetCounters
+from replay_server.storage.ring.positions import Positions
+from replay_server.storage.ring.snapshot import RingState
 
 # Evicts until a table is within its limits, plus an allowance of bytes.
 Fit = Callable[[TableShard, int], None]
@@ -17,7 +16,6 @@ Fit = Callable[[TableShard, int], None]
 # The files say what was evicted, so the limits should act only if they were lowered. Halfway
 # through the files a table can be a little larger than it ever was: by this much and a tenth.
 _ALLOWANCE = 16 * MIB
-_MARKS = {Code.BEGIN, Code.EARLIER_SYNCED, Code.STATE, Code.END}  # they say nothing of the table
 
 
 class Rebuild:
@@ -33,12 +31,12 @@ class Rebuild:
         if record.code in CHANGES:
             if change := CHANGES[record.code].decode(record.buffers, table, self.positions):
                 change.apply(table)
-        elif record.code not in _MARKS:
+        else:
             table.loaders()[record.code](record.buffers, self.positions.kept)
         if table.inserted > inserted:
             self._make_room(_ALLOWANCE + table.max_bytes // 10)
 
-    def apply_state(self, snapshot: Snapshot) -> None:
+    def apply_state(self, snapshot: RingState) -> None:
         """Call this after the snapshot's blocks and schema, and before its other records."""
         table = self._table
         self.breaks.clear()

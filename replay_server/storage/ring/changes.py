@@ -1,4 +1,4 @@
-"""Changes of a table's state. A shard and a restore apply each with the same code.
+"""Changes of a table that is drawn from.
 
 To add one, give it a code in core/records.py, and a class here. Then raise FORMAT in files.py.
 """
@@ -7,47 +7,35 @@ import abc
 import struct
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 
 from replay_common.arrays import Array
-from replay_common.errors import InvalidInputError
 from replay_common.schema import Schema
 from replay_common.steps import Insertion, Name, Steps
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.inserts import read_insertion
-from replay_common.wire.schemas import read_schema, write_schema
-from replay_common.wire.versions import refuse_unknown_fields
-from replay_server.core.records import Buffers, Code, Encoded, decode_tuples, encode_tuples
+from replay_common.wire.schemas import write_schema
+from replay_server.core.records import Buffers, Code, decode_tuples, encode_tuples
 from replay_server.core.table import TableShard
-from replay_server.storage.positions import Positions, checked_counts
+from replay_server.storage.change_log import Change, stored_schema
+from replay_server.storage.ring.positions import Positions, checked_counts
 
 _ARRIVAL = struct.Struct("<QQd")  # a position, a sender and a time
 COUNTERS = struct.Struct("<QQQQd")
 _RATIO = struct.Struct("<dQ")
 
 
-class Change(abc.ABC):
-    code: ClassVar[Code]
-
-    @abc.abstractmethod
-    def encode(self, table: TableShard) -> Buffers: ...
-
+class RingChange(Change[TableShard]):
     @classmethod
     @abc.abstractmethod
     def decode(cls, buffers: Buffers, table: TableShard, positions: Positions) -> Self | None:
         """None if the table has had this change already."""
 
-    @abc.abstractmethod
-    def apply(self, table: TableShard) -> None: ...
-
-    def record(self, table: TableShard) -> Encoded:
-        return self.code, self.encode(table)
-
 
 @dataclass
-class SetSchema(Change):
+class SetSchema(RingChange):
     """Every file begins with one, so that each can be salvaged without the others."""
 
     code = Code.SCHEMA
@@ -58,20 +46,14 @@ class SetSchema(Change):
 
     @classmethod
     def decode(cls, buffers: Buffers, table: TableShard, positions: Positions) -> Self | None:
-        if table.schema:
-            return None
-        refuse_unknown_fields(message := pb.Schema.FromString(bytes(buffers[0])))
-        try:
-            return cls(read_schema(message))
-        except InvalidInputError as error:  # which a restore would take for a fault in the settings
-            raise ValueError(error) from None
+        return None if table.schema else cls(stored_schema(buffers[0]))
 
     def apply(self, table: TableShard) -> None:
         table.set_schema(self.schema)
 
 
 @dataclass
-class SetKeys(Change):
+class SetKeys(RingChange):
     code = Code.KEYS
     starts: list[tuple[int, int]]
 
@@ -87,7 +69,7 @@ class SetKeys(Change):
 
 
 @dataclass
-class Insert(Change):
+class Insert(RingChange):
     code = Code.INSERT
     insertion: Insertion
     steps: Steps | None  # the insertion's, after `store.take_in`
@@ -114,7 +96,7 @@ class Insert(Change):
 
 
 @dataclass
-class AppendRows(Change):
+class AppendRows(RingChange):
     """A slice of a table's steps, in a snapshot's block."""
 
     code = Code.ROWS
@@ -135,7 +117,7 @@ class AppendRows(Change):
 
 
 @dataclass
-class Dismiss(Change):
+class Dismiss(RingChange):
     code = Code.DISMISS
     sender: int
     time: float
@@ -154,7 +136,7 @@ class Dismiss(Change):
 
 
 @dataclass
-class Truncate(Change):
+class Truncate(RingChange):
     code = Code.TRUNCATE
     sender: int
     time: float
@@ -175,7 +157,7 @@ class Truncate(Change):
 
 
 @dataclass
-class UpdatePriorities(Change):
+class UpdatePriorities(RingChange):
     code = Code.UPDATE
     keys: Array
     positions: Array  # of those keys
@@ -196,7 +178,7 @@ class UpdatePriorities(Change):
 
 
 @dataclass
-class SetCounters(Change):
+class SetCounters(RingChange):
     """What draws, evictions and other shards have done, none of which has a record of its own."""
 
     code = Code.COUNTERS
@@ -228,7 +210,7 @@ class SetCounters(Change):
 
 
 @dataclass
-class SetLedger(Change):
+class SetLedger(RingChange):
     """What was heard of the other shards, which a restart may find down."""
 
     code = Code.LEDGER
@@ -258,4 +240,4 @@ class SetLedger(Change):
         table.ledger.stored_settings = self.ratio_settings
 
 
-CHANGES = {change.code: change for change in Change.__subclasses__()}
+CHANGES = {change.code: change for change in RingChange.__subclasses__()}

@@ -7,8 +7,7 @@ import numpy as np
 
 from replay_common.arrays import Array
 from replay_server.core.table import TableShard
-
-MAX_COUNT = 1 << 61  # no sound file has more, and sums of a few still fit in int64
+from replay_server.storage.layout import MAX_COUNT
 
 Numbers = TypeVar("Numbers", bound=Sequence[int])
 

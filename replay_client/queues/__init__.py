@@ -1,0 +1,1 @@
+"""A client's side of a queue: inserting groups, leasing them, and acknowledging them."""

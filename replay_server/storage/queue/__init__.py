@@ -1,0 +1,1 @@
+"""What a queue keeps on disk."""
