@@ -78,7 +78,9 @@ class Actor(Client[Outbox]):
     ) -> tuple[int, Any]:
         """The newest published `(version, weights)`: it waits for one, above `newer_than` if given.
 
-        Each call gives new arrays, but a version crosses the network once.
+        Each call gives new arrays, but a version crosses the network once. Tied leaves are one
+        array. To poll, pass your version as `newer_than`, with `timeout=0`: if there is nothing
+        newer, that raises `ReplayTimeoutError` at once, and copies nothing.
         """
         floor = 0 if newer_than is None else newer_than
         floor = limits.whole_number("newer_than", floor, -1, 2**63)

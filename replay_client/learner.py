@@ -106,6 +106,7 @@ class Learner(Client[SampleLink]):
         """Makes nested arrays, such as a `state_dict`, what `Actor.weights` gives.
 
         Returns their version once shards hold them. Versions rise, but not by ones.
+        Leaves that are the same memory, such as tied embeddings, are sent once and stay tied.
         """
         deadline = self._session.deadline()
         return publish(self._session.cluster(deadline), weights, deadline)

@@ -25,10 +25,11 @@ def to_torch(nest: Any, device: "torch.device | str | int" = "cpu") -> Any:
     """Nested arrays, such as `Actor.weights` gives, as tensors with the same nesting and dtypes.
 
     On the CPU they share the arrays' memory. A copy to a GPU is pinned, and does not block.
-    A `Ragged` keeps its class, and text and bytes stay as they are.
+    A `Ragged` keeps its class, and text and bytes stay as they are. An array that is in several
+    places becomes one tensor, so tied weights stay tied.
     """
     try:
-        return _map_leaves(functools.partial(_tensor_on, torch.device(device)), nest)
+        return _map_leaves(_once_each(functools.partial(_tensor_on, torch.device(device))), nest)
     except Exception:
         _check_device(device)  # other errors, such as a full GPU's, keep their own types
         raise
@@ -60,7 +61,18 @@ def _tensor_on(device: torch.device, leaf: Any) -> torch.Tensor:
 
 
 def pinned(nest: Any) -> Any:
-    return _map_leaves(lambda leaf: leaf.pin_memory(), to_torch(nest))
+    return _map_leaves(_once_each(lambda leaf: leaf.pin_memory()), to_torch(nest))
+
+
+def _once_each(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    done: dict[int, tuple[Any, Any]] = {}  # with the leaf, so that no other can get its id
+
+    def once(leaf: Any) -> Any:
+        if id(leaf) not in done or np.isscalar(leaf):  # Python shares equal scalars as it likes
+            done[id(leaf)] = leaf, function(leaf)
+        return done[id(leaf)][1]
+
+    return once
 
 
 def _holds_text(leaf: Any) -> bool:

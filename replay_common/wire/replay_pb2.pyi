@@ -478,13 +478,22 @@ class ReadResponse(_message.Message):
 
 class WeightsPiece(_message.Message):
     __slots__ = ("header", "data")
+    class Tie(_message.Message):
+        __slots__ = ("leaf", "source")
+        LEAF_FIELD_NUMBER: _ClassVar[int]
+        SOURCE_FIELD_NUMBER: _ClassVar[int]
+        leaf: int
+        source: int
+        def __init__(self, leaf: _Optional[int] = ..., source: _Optional[int] = ...) -> None: ...
     class Header(_message.Message):
-        __slots__ = ("version", "nest")
+        __slots__ = ("version", "nest", "ties")
         VERSION_FIELD_NUMBER: _ClassVar[int]
         NEST_FIELD_NUMBER: _ClassVar[int]
+        TIES_FIELD_NUMBER: _ClassVar[int]
         version: int
         nest: Nest
-        def __init__(self, version: _Optional[int] = ..., nest: _Optional[_Union[Nest, _Mapping]] = ...) -> None: ...
+        ties: _containers.RepeatedCompositeFieldContainer[WeightsPiece.Tie]
+        def __init__(self, version: _Optional[int] = ..., nest: _Optional[_Union[Nest, _Mapping]] = ..., ties: _Optional[_Iterable[_Union[WeightsPiece.Tie, _Mapping]]] = ...) -> None: ...
     HEADER_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     header: WeightsPiece.Header
@@ -504,10 +513,12 @@ class AwaitWeightsRequest(_message.Message):
     def __init__(self, newer_than: _Optional[int] = ...) -> None: ...
 
 class AwaitWeightsResponse(_message.Message):
-    __slots__ = ("version",)
+    __slots__ = ("version", "protocol")
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     version: int
-    def __init__(self, version: _Optional[int] = ...) -> None: ...
+    protocol: int
+    def __init__(self, version: _Optional[int] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class FetchWeightsRequest(_message.Message):
     __slots__ = ()

@@ -222,11 +222,11 @@ class Handlers:
     ) -> pb.AwaitWeightsResponse:
         if request.HasField("newer_than"):
             await self._weights.wait_for(request.newer_than)
-        return pb.AwaitWeightsResponse(version=self._weights.version)
+        return pb.AwaitWeightsResponse(version=self._weights.version, protocol=PROTOCOL)
 
     async def fetch_weights(self, request: pb.FetchWeightsRequest, context: Context) -> None:
-        for piece in self._weights.pieces:
-            await context.write(piece)
+        tied = PROTOCOL_KEY in dict(context.invocation_metadata() or ())
+        await self._weights.send(context.write, tied)
 
     async def gossip(self, request: pb.News, _: Context) -> pb.News:
         return await self._gossip.answer(request)

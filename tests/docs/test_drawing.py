@@ -1,5 +1,7 @@
 """The Python in docs/drawing.md runs as shown."""
 
+import types
+
 import numpy as np
 import pytest
 
@@ -19,6 +21,11 @@ def test_the_page_trains_a_network_and_hands_it_to_an_actor(actor, learner, tabl
     actor.flush()
     blocks = python_blocks(ROOT / "docs" / "drawing.md")
     names = run_blocks(blocks, actor=actor, learner=learner, table=table)
+
+    assert names["version"] == actor.weights()[0]  # the poll found the second version
+    [poll] = [block for block in blocks if "ReplayTimeoutError" in block.co_names]
+    idle = types.SimpleNamespace(publish=lambda weights: None)
+    assert run_blocks([poll], **names | {"learner": idle})["weights"] is names["weights"]
 
     published = {name: torch.from_numpy(each) for name, each in actor.weights()[1].items()}
     torch.testing.assert_close(names["policy"].state_dict(), published)

@@ -367,6 +367,13 @@ def test_weights_pass_between_released_and_present_clients(old, actor, learner):
     assert_identical(fetched, [np.ones(2)])
 
 
+def test_a_released_actor_gets_tied_weights_in_full(old, learner):
+    tied = np.random.default_rng(0).random((1500, 1000), np.float32)
+    weights = {"in": tied, "between": np.arange(3, dtype=np.int8), "out": tied, "last": np.ones(2)}
+    learner.publish(weights)
+    assert_identical(old.get("actor.weights()[1]"), weights)
+
+
 @pytest.mark.table(kind="episodic", capacity=20)
 def test_refusals_keep_their_types_and_reasons(old, table, actor):
     old.assert_raises("learner.sample('absent', 1)", "InvalidInputError", "absent")

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import grpc
+import numpy as np
 import pytest
 
 from replay_client import Actor, InvalidInputError, Learner, Ragged, ReplayError, Transitions
@@ -109,6 +110,9 @@ def test_a_client_knows_an_old_shard_and_works_with_it(server, learner, table, c
             assert learner.sample("t", 2, view=Transitions(2)).data["next_obs"].tolist() == [2, 2]
             data = learner.sample("t", 2, view=Transitions(2), fields=["next_obs"]).data
             assert {name: values.tolist() for name, values in data.items()} == {"next_obs": [2, 2]}
+            learner.publish([np.arange(3)] * 2)  # tied, which this shard would misread
+            with Actor(address) as actor:
+                assert [each.tolist() for each in actor.weights()[1]] == [[0, 1, 2]] * 2
         old.communicate("\n")
     assert_names(caplog.text, "version 1", "version 2")
 

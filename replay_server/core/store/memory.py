@@ -23,6 +23,11 @@ def keep_freed_memory() -> None:
     np.empty(16 * MIB, np.uint8)
 
 
+def trim_heap() -> None:
+    if _malloc_trim is not None:
+        _malloc_trim(0)
+
+
 class Pages:
     """Zeros that take room only once they are written."""
 
@@ -65,7 +70,7 @@ class Heap:
 
     def note(self, held: int) -> None:
         """Call this with the bytes that a table holds outside its ring, as they change."""
-        if held < self._most - _FREED_BYTES and _malloc_trim is not None:
-            _malloc_trim(0)
+        if held < self._most - _FREED_BYTES:
+            trim_heap()
             self._most = held
         self._most = max(self._most, held)

@@ -21,6 +21,13 @@ def run(code, server, table):
     return run_python(PREAMBLE + code, server.address, table)
 
 
+def test_one_array_under_two_names_stays_tied(server, table, actor):
+    run("tied = jnp.arange(3)\nlearner.publish([tied, jnp.arange(3), tied])", server, table)
+    first, equal, tied = actor.weights()[1]
+    assert first is tied and first is not equal
+    assert first.tolist() == equal.tolist() == [0, 1, 2]
+
+
 def test_items_and_weights_keep_their_bits(server, table, actor, learner):
     code = """
 item = {

@@ -227,3 +227,34 @@ def test_a_published_state_dict_loads_into_an_actors_network(actor, learner, dty
     acting.load_state_dict(to_torch(actor.weights(newer_than=version - 1)[1]))
     torch.testing.assert_close(acting.state_dict(), trained.state_dict(), rtol=0, atol=0)
     assert acting[1].num_batches_tracked == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_state_dicts_tied_entries_come_back_as_one_tensor(actor, learner, dtype):
+    network = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.Linear(3, 5))
+    network[1].weight = network[0].weight
+    state = network.to(getattr(torch, dtype)).state_dict()
+    assert state["0.weight"] is not state["1.weight"]
+    learner.publish(state)
+    weights = actor.weights()[1]
+    torch.testing.assert_close(to_torch(weights), dict(state), rtol=0, atol=0)
+    for device in ("cpu", "meta"):
+        tensors = to_torch(weights, device)
+        assert tensors["0.weight"] is tensors["1.weight"]
+
+
+def test_tensors_are_tied_only_if_they_read_the_same_memory_alike(actor, learner):
+    square = torch.complex(torch.arange(4.0), torch.ones(4)).reshape(2, 2)
+    distinct = [square, square.T, square.conj(), square[0], square[1], square.clone()]
+    distinct += [square.imag, square.conj().imag, torch.zeros(0), torch.zeros(0)]
+    learner.publish([*distinct, torch.nn.Parameter(square), square.numpy()])
+    *got, parameter, array = to_torch(actor.weights()[1])
+    torch.testing.assert_close(got, distinct, rtol=0, atol=0)
+    assert len(set(map(id, got))) == len(distinct)
+    assert got[0] is parameter is array
+
+
+def test_equal_scalars_become_tensors_of_their_own():
+    first, second = to_torch([1, 1])
+    first += 1
+    assert second == 1

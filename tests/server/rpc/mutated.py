@@ -17,7 +17,7 @@ from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.draws import read_drawn, write_view
 from replay_common.wire.inserts import write_updates
 from replay_common.wire.schemas import write_schema
-from replay_common.wire.weights import write_pieces
+from replay_common.wire.weights import Header, write_header, write_pieces
 from replay_server import Table
 from replay_server.rpc.gossip import Gossip
 from replay_server.rpc.handlers import Handlers
@@ -79,7 +79,8 @@ def sound_requests(spec, width):
     ]
     draws[0].open.table = "t"
     draws[1].draw.fields.extend(["obs.frame", "mask"])
-    [piece] = write_pieces(1, infer({"w": np.ones(2)}, "weights"), [np.ones(2)])
+    header = Header(1, infer({"w": np.ones(2), "tied": np.ones(2)}, "weights"), {1: 0})
+    [piece] = write_pieces(write_header(header), [np.ones(2).tobytes()])
     news = pb.News(cluster="inline", tables={"t": pb.News.Table(inserted=[1], sampled=[1])})
     return {
         "insert": writes,
