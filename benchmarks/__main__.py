@@ -20,6 +20,7 @@ STUDIES = {
     "durability": "the cost of the journal, waits during snapshots, and the speed of a restore",
     "growth": "more shards, actors and steps, larger items, and reading while writing",
     "fields": "ragged items, JPEG pictures, and draws of chosen fields",
+    "weights": "a shard's memory and an actor's waits, with a small language model's weights",
     "crowd": "the health check and a newcomer, with a thousand actors connected",
 }
 

@@ -14,7 +14,7 @@ from benchmarks.checks import WrongResultError
 from benchmarks.meter import Span
 from benchmarks.race import Result
 from benchmarks.report import LABELS, Report
-from benchmarks.studies import crowd, fields
+from benchmarks.studies import crowd, fields, weights
 from benchmarks.tapes import vector_tape
 from benchmarks.targets import Target
 from benchmarks.trial import Entry, Setup
@@ -167,6 +167,14 @@ def test_a_crowd_of_waiting_actors_is_let_through_and_a_newcomer_is_served():
     [[health, newcomer]] = crowd.run(actors=200)
     assert "200 actors connected and 100 waiting" in health.what
     assert "A newcomer" in newcomer.what
+
+
+@pytest.mark.slow
+def test_a_tiny_study_of_weights_fetches_what_it_published_in_every_case():
+    """The study raises on wrong data. Its figures are noise at this scale."""
+    _, targets, calls = weights.run(width=6)
+    assert len(targets) == 5
+    assert "nothing new" in calls
 
 
 @pytest.mark.slow
