@@ -106,6 +106,7 @@ class Learner(Client[SampleLink]):
         """Makes nested arrays, such as a `state_dict`, what `Actor.weights` gives.
 
         Returns their version once shards hold them. Versions rise, but not by ones.
+        Leaves that are the same memory, such as tied embeddings, are sent once and stay tied.
         """
         deadline = self._session.deadline()
         return publish(self._session.cluster(deadline), weights, deadline)
@@ -124,7 +125,7 @@ class Learner(Client[SampleLink]):
             self._link(table, deadline), batch_size, view, not replace, checked_paths(fields)
         )
 
-    def _new_link(self, session: Session[SampleLink], cluster: Cluster, table: str) -> SampleLink:
+    def _new_link(self, session: Session, cluster: Cluster, table: str) -> SampleLink:
         return SampleLink(session, cluster, table, self._seed)
 
 
