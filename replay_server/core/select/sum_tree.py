@@ -55,8 +55,7 @@ class SumTree:
 
     def draw(self, points: Array, rng: np.random.Generator) -> Array:
         points.sort()
-        rng.shuffle(slots := self.find(points))
-        return slots
+        return rng.permutation(self.find(points))
 
     def masses(self, slots: Array) -> Array:
         return np.ones(len(slots)) if self._masses is None else self._masses[slots]
