@@ -17,12 +17,11 @@ from replay_common.addresses import parse_addresses
 from replay_common.connection import Access, check_token
 from replay_common.errors import InvalidInputError
 from replay_common.leases import checked_take
-from replay_common.limits import real_number, whole_number
+from replay_common.limits import MAX_PREFETCHED_LEASES, real_number, whole_number
 from replay_common.tls import TLS, tls_from_environment
 from replay_common.views.choice import checked_paths
 
 Link = TypeVar("Link", bound=TableLink)  # to a table that is no queue
-_MAX_PREFETCH = 1024
 
 
 class Client(Generic[Link]):
@@ -126,7 +125,7 @@ class Client(Generic[Link]):
         """Takes, up to `prefetch` ahead, until the queue has ended. `timeout` is for each one."""
         link = self._queue(table, self._session.deadline(timeout))
         take = checked_take(link.spec, stage, groups, at_least, min_version, checked_paths(fields))
-        prefetch = whole_number("prefetch", prefetch, 0, _MAX_PREFETCH)
+        prefetch = whole_number("prefetch", prefetch, 0, MAX_PREFETCHED_LEASES)
         return Leases(self, link, take, prefetch, timeout)
 
     def end_input(self, table: str) -> None:

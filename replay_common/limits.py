@@ -25,6 +25,7 @@ MAX_VIEW_LENGTH = 16_384
 MAX_OPEN_EPISODES = 1 << 18  # on one shard of a table, over all writers
 MAX_AWAITED_STEPS = 1 << 20  # priority_lag times environments, for one actor
 MAX_STAGES = 64
+MAX_PREFETCHED_LEASES = 1024
 MAX_GROUP_BYTES = 2 * MAX_ITEM_BYTES  # and of the data of one ack
 MAX_REQUEST_BLOBS = 200_000  # a shard limits the list elements in a message
 

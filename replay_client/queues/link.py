@@ -24,8 +24,9 @@ from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.framing import frame, serialized
 from replay_common.wire.queues import write_groups
 
-# Rows that may be unconfirmed even when the queue is full. More would be acted on a staler policy.
-_LEAST_WINDOW = 16
+# An actor may have as many rows unconfirmed as the queue has room for. When it is full, that is
+# this many, or this part of its capacity: more would be played by a stale policy.
+_LEAST_WINDOW, _WINDOW_SHARE = 16, 1 / 16
 _PACKING = 4  # a request may have so many times its usual bytes once unpacked
 
 # An item's copies and then its priority; or a stage, and groups for it.
@@ -143,7 +144,8 @@ class QueueLink(TableLink):
 
     def _answered(self, response: pb.QueueResponse) -> None:
         """On the stream's thread."""
-        self._window = min(max(response.room, _LEAST_WINDOW), USUAL_STEPS)
+        least = max(_LEAST_WINDOW, int(self.spec.capacity * _WINDOW_SHARE))
+        self._window = min(max(response.room, least), USUAL_STEPS)
         self._ended = response.refusal.code == pb.Refusal.ENDED
         if response.HasField("refusal"):
             rows = response.refusal.steps

@@ -30,6 +30,8 @@ ROWS = {
     "Steps that await": ["MAX_AWAITED_STEPS"],
     "Open episodes": ["MAX_OPEN_EPISODES"],
     "Published weights": ["MAX_WEIGHTS_BYTES", "MAX_WEIGHTS_FIELDS"],
+    "One group": ["MAX_GROUP_BYTES", "MAX_REQUEST_STEPS", "MAX_REQUEST_BLOBS"],
+    "Stages of a queue": ["MAX_STAGES", "MAX_PREFETCHED_LEASES"],
     "Shards": ["MAX_SHARDS"],
     "Steps on one shard": ["MAX_SLOTS"],
     "Connections to one shard |": ["MAX_CONNECTIONS"],

@@ -41,6 +41,7 @@ def test_the_tables_name_only_our_calls_and_options():
     for owner, name in calls:
         assert hasattr(owners[owner], name) or name in owners[owner].__annotations__, name
 
-    takers = Server, Table, Writer.step, Learner.sample, Sequences
+    takers = Server, Table, Writer.step, Learner.sample, Learner.leases, Sequences
     known = {name for taker in takers for name in inspect.signature(taker).parameters}
+    known |= Table.model_fields.keys()
     assert {"alpha", "period"} < set(re.findall(r"(\w+)=", code)) <= known

@@ -416,3 +416,10 @@ def test_only_the_right_token_is_let_in(released):
         assert sorted(drawn) == [1, 2, 3]
         with Learner(server.address, token=token) as learner:
             assert learner.info("t").inserted == 3
+
+
+@pytest.mark.table(kind="queue")
+def test_a_released_client_is_told_that_a_queue_is_one(old, table):
+    for call in "actor.insert(table, 1)", "learner.sample(table, 1)", "learner.last(table)":
+        old.assert_raises(call, "InvalidInputError", table, "is a queue")
+    assert old.get("learner.info(table).size") == 0

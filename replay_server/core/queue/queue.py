@@ -67,8 +67,11 @@ class Queue:
         return sum(map(len, self.stages)) - len(self.stages[0].ready)
 
     def begin_keys(self, entropy: int, time_ns: int) -> None:
-        """Keys must rise, since they give the order. The clock passes any that a start has lost."""
-        self.next_key = max(self.next_key, time_ns)
+        """Keys must rise, since they give the order. The clock passes any that a start has lost.
+
+        In microseconds they stay below 2**53, and so survive JSON and float64.
+        """
+        self.next_key = max(self.next_key, time_ns // 1000)
 
     def set_schema(self, stage: int, schema: Schema) -> None:
         self.spec.check_schema(schema)

@@ -28,6 +28,22 @@ def test_an_exit_without_close_stores_the_steps(server, learner, table, code, st
     assert learner.info(table).size == steps
 
 
+@pytest.mark.table(kind="queue", lease=1e6)
+def test_an_exit_without_close_releases_leases_and_stores_the_groups(server, learner, table):
+    script = """
+        import os, sys
+        from replay_client import Actor
+        os.dup2(1, 2)
+        actor, table = Actor(sys.argv[1]), sys.argv[2]
+        actor.insert(table, 0)
+        lease = actor.take(table)
+        for value in range(1, 1000):
+            actor.insert(table, value)
+    """
+    assert run_python(script, server.address, table) == ""
+    assert learner.take(table, 1000, timeout=0).data.tolist() == list(range(1000))
+
+
 @pytest.mark.table(kind="prioritized", alpha=1.0, epsilon=0.0)
 @pytest.mark.parametrize("ending", ["pass", "del learner; os._exit(0)"], ids=["exit", "dropped"])
 def test_a_learner_that_is_not_closed_sends_its_updates(server, actor, learner, table, ending):

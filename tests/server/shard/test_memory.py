@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
-from replay_client import Actor, Episodes, InvalidInputError, Learner
+from replay_client import Actor, Episodes, InvalidInputError, Learner, ReplayError
 from replay_common.limits import MIB
 from replay_server import Server, Table
 from tests.support import episode, eventually, raises_naming, run_python
@@ -68,6 +68,30 @@ def test_a_restart_gives_open_episodes_no_more_room(tmp_path):
                     eventually(lambda: not any(tmp_path.rglob("journal-0000000000")))
                     shards.restart(0)
         assert step > 101
+
+
+@pytest.mark.slow
+def test_a_table_that_shares_the_memory_makes_room_for_a_queue():
+    tables = [Table("work", "queue", stages=["a", "b"], compression="none"), Table("items")]
+    megabytes = np.random.default_rng(0).integers(256, size=(40, MIB), dtype=np.uint8)
+    shared = 0.6 * 50 * MIB
+    with Shards(tables, 1, memory=150 * MIB) as shards, Actor(shards.addresses) as actor:
+        actor.insert_batch("items", megabytes)
+        actor.flush()
+        assert actor.info("items").bytes > 0.9 * shared
+        actor.insert_batch("work", {"data": megabytes[:10]})
+        actor.flush()
+        queue, items = actor.info("work"), actor.info("items")
+        assert queue.size == 10 and shared - 2 * MIB < queue.bytes + items.bytes <= shared
+
+        actor.insert_batch("items", megabytes)
+        actor.flush()
+        assert actor.info("items").size == items.size
+        lease = actor.take("work", stage="a")
+        with raises_naming(ReplayError, "no memory left", "max_started"):
+            lease.ack({"data": megabytes[:25]}, sizes=[25])
+        lease.ack({"data": megabytes[:11]}, sizes=[11])  # past its share
+        assert (actor.info("work").size, actor.info("items").size) == (20, items.size - 10)
 
 
 @pytest.mark.fresh_interpreters
