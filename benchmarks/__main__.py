@@ -22,6 +22,7 @@ STUDIES = {
     "fields": "ragged items, JPEG pictures, and draws of chosen fields",
     "weights": "a shard's memory and an actor's waits, with a small language model's weights",
     "crowd": "the health check and a newcomer, with a thousand actors connected",
+    "queues": "queues beside Valkey and Reverb, and with a million groups waiting or passing",
 }
 
 

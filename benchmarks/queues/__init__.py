@@ -1,0 +1,1 @@
+"""The parts of the study of queues. A peer's module is imported only where its library is."""
