@@ -30,7 +30,7 @@ MOST_GROWTH = {"Memory": 1.1, "Disk": 1.25}  # the disk's peak depends on when a
 class Scale:
     rounds: int = 5
     seconds: float = 1.0
-    takes: int = 250  # in a round, from a backlog
+    takes: int = 150  # in a round, from a backlog
     few: int = 1_000
     many: int = 1_000_000
 

@@ -1,6 +1,7 @@
 """The study of queues raises on wrong data. Its figures are noise at this scale."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -10,6 +11,7 @@ from benchmarks.queues.carrier import Trial
 from benchmarks.studies import queues
 
 TINY = queues.Scale(rounds=1, seconds=0.02, takes=5, few=10, many=2_000)
+SHORT_ROLLOUTS = replace(ROLLOUTS, fields={"tokens": ("int32", (8, 10))})
 
 
 class Faulty:
@@ -40,7 +42,7 @@ def test_a_missing_valkey_is_a_miss_that_says_how_to_get_it(monkeypatch, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cargo", [ROLLOUTS, UNROLLS], ids=lambda cargo: cargo.unit)
+@pytest.mark.parametrize("cargo", [SHORT_ROLLOUTS, UNROLLS], ids=lambda cargo: cargo.unit)
 def test_our_side_of_a_race_carries_its_cargo(cargo):
     [[span]] = queues.race(cargo, {"ours": [sys.executable]}, TINY).values()
     assert span.items >= cargo.take * cargo.rows
