@@ -22,7 +22,7 @@ class Backlog:
     def __init__(self, order: str, waiting: int, resources: ExitStack) -> None:
         others = psutil.Process().children(recursive=True)
         stages, room = ["stamp", "wait"], waiting + _PIECE
-        table = Table("work", kind="queue", capacity=room, order=order, stages=stages)  # type: ignore[arg-type]
+        table = Table("work", kind="queue", capacity=room, order=order, stages=stages)
         server = resources.enter_context(Server([table]))
         self._actor = resources.enter_context(Actor(server.address))
         self._meter = Meter()
