@@ -16,9 +16,10 @@ from replay_client.session.interrupts import off_main_thread
 from replay_client.session.stream import refusal_error
 from replay_client.transport.connection import NoAnswerError
 from replay_client.writing.dealer import Dealer
-from replay_common.arrays import Array
+from replay_common.arrays import Array, Rows, spans
 from replay_common.errors import UnavailableError
-from replay_common.groups import Groups
+from replay_common.groups import Groups, as_chunks
+from replay_common.limits import MIB
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
 from replay_common.steps import Steps
@@ -29,6 +30,7 @@ from replay_common.wire.schemas import read_schema
 from replay_common.wire.tensors import read_vector
 
 _DOWN_SHARD_WAIT = 1.0  # seconds that each reading of statistics gives a shard that was down
+_UNPACKED_BYTES = 8 * MIB
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,29 @@ def read_groups(client: Client[Any], table: str, most: int = 0) -> Iterator[tupl
         call.cancel()
 
 
+def unpacked(page: Groups) -> Iterator[tuple[Groups, list[Rows]]]:
+    """Some groups at a time, since a page may swell, with each field's rows uncompressed."""
+    for span in spans(page.sizes * page.schema.row_bytes, len(page), _UNPACKED_BYTES):
+        groups = page.select(span)
+        columns, cells = list(groups.columns.values()), np.arange(1, groups.rows + 1)
+        for number, field in enumerate(page.schema.fields):
+            if columns[number].dtype == object and not field.varies:
+                [columns[number]] = field.unpack(as_chunks(columns[number]), [cells])
+        yield groups, columns
+
+
+def stage_schemas(client: Client[Any], table: str) -> dict[str, Schema | None]:
+    """Of a queue, in order. A stage has None until a group has reached it."""
+    link = client._queue(table)
+    return {name: link.schemas.ask(number) for number, name in enumerate(link.spec.stages)}
+
+
+def queue_max_bytes(client: Client[Any], table: str) -> int:
+    schemas = client._queue(table).schemas
+    schemas.ask(0)
+    return schemas.max_bytes
+
+
 def write_groups(client: Client[Any], table: str, stage: str, groups: Groups) -> None:
     """Inserts at any stage, with the groups' versions and priorities, under new keys.
 
@@ -129,8 +154,7 @@ def write_groups(client: Client[Any], table: str, stage: str, groups: Groups) ->
     """
     link = client._queue(table)
     number = link.spec.stage_number(stage)
-    link.schemas.get(number)  # which learns max_bytes
-    groups.check_room(link.spec, link.schemas.max_bytes)
+    groups.check_room(link.spec, link.schemas.max_bytes or queue_max_bytes(client, table))
     link.commit_groups(number, groups)
 
 

@@ -28,7 +28,7 @@ def info(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
     **connection: Any,
 ) -> None:
-    """Print a running server's tables, and who waits on them."""
+    """Print a running server's tables and queues, and who waits on them."""
     from replay_server.tools.info import print_tables
 
     with connect(Learner, **connection) as learner:
@@ -71,7 +71,7 @@ def peek(
     ] = False,
     **connection: Any,
 ) -> None:
-    """Print a table's schema and statistics of its fields. Nothing counts as a draw."""
+    """Print a table's schema and statistics of its fields. Nothing is drawn or taken."""
     from replay_server.tools.peek.report import describe
 
     if field is not None and gif is None:
@@ -82,7 +82,7 @@ def peek(
 
 @connects(_TRANSFER_TIMEOUT)
 def export(table: TableName, path: DatasetPath, **connection: Any) -> None:
-    """Copy a table to a new .npz file, or its episodes to a new Minari dataset."""
+    """Copy a table or a queue to a new .npz file, or episodes to a new Minari dataset."""
     from replay_server.tools.datasets.exporting import export_table
     from replay_server.tools.datasets.progress import with_progress
 

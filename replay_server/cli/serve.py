@@ -8,7 +8,12 @@ from typing import Annotated, Any, get_args
 
 from replay_common.kinds import TRAITS
 from replay_server.cli.options import option, with_options
-from replay_server.cli.serve_settings import SETTINGS, parse_tables, server_arguments
+from replay_server.cli.serve_settings import (
+    DEFAULT_TABLES,
+    SETTINGS,
+    parse_tables,
+    server_arguments,
+)
 from replay_server.cli.signals import stop_on_signals
 from replay_server.server import Server
 from replay_server.tools.terminal import say
@@ -31,7 +36,8 @@ def serve(
             "tables",
             "NAME:KIND:CAPACITY",
             f"A table; repeat for more. KIND is one of {', '.join(TRAITS)}. "
-            "With no table, one of each kind is served, named after it.",
+            "A queue's stages, max_started, lease and order go in the config file. "
+            f"With no table, these kinds are served, by those names: {', '.join(DEFAULT_TABLES)}.",
         ),
     ] = None,
     **flags: Any,

@@ -34,8 +34,9 @@ class BufferStorage:
             self.learner = stack.enter_context(Learner(address, seed=seed))
             self.actor = stack.enter_context(Actor(address))
             if (spec := table_spec(self.learner, table)).traits != Traits():
+                kind = "a queue" if spec.traits.queue else spec.kind
                 raise InvalidInputError(
-                    f"table {table!r} is {spec.kind}, but a drop-in buffer needs a uniform one"
+                    f"table {table!r} is {kind}, but a drop-in buffer needs a uniform one"
                 )
             _refuse_varying_shapes(spec, table_schema(self.learner, table))
             resources = stack.pop_all()

@@ -35,6 +35,21 @@ _FIGURES = {
     "samples_per_insert": "Steps drawn for each step stored, so far.",
     "target_samples_per_insert": "The replay ratio that the table holds, if any.",
     "lead_steps": "Drawn steps by which inserts are ahead of that ratio, over the cluster.",
+    "queue_rows": "Rows held, at all stages.",
+    "queue_capacity_rows": "Rows at which inserts wait.",
+    "queue_inserted_rows_total": "Rows inserted.",
+    "queue_finished_groups_total": "Groups acknowledged and kept at the last stage.",
+    "queue_dropped_groups_total": "Groups that keep or min_version dropped.",
+    "queue_redelivered_groups_total": "Leases of a group that were not its first at that stage.",
+    "queue_ended": "1 after end_input.",
+}
+# What each stage of a queue has one figure for, and the field of `pb.Stage` that holds it.
+_STAGE_FIGURES = {
+    "stage_ready_groups": ("ready", "Groups that wait to be taken."),
+    "stage_leased_groups": ("leased", "Groups that workers hold."),
+    "stage_oldest_seconds": ("oldest", "Time since the oldest group here reached this stage."),
+    "stage_oldest_lease_seconds": ("oldest_lease", "Time since the oldest open lease was taken."),
+    "stage_waiting_takes": ("takes", "Takes that are waiting now."),
 }
 
 
@@ -55,12 +70,23 @@ class _ShardCollector(Collector):
         """Runs on a scrape's own thread. Only the shard's loop may touch its tables."""
         stats = asyncio.run_coroutine_threadsafe(self._stats.read(), self._loop).result()
         tables: dict[_Labels, pb.TableStats]
-        tables = {(self._shard, table.name): table for table in stats.tables}
+        tables = {(self._shard, t.name): t for t in stats.tables if not t.info.stages}
+        # The shards that don't hold a queue have no capacity for it.
+        queues: dict[_Labels, pb.TableStats]
+        queues = {
+            (self._shard, t.name): t for t in stats.tables if t.info.stages and t.info.capacity
+        }
         figures = {key: _figures(each, self._targets[each.name]) for key, each in tables.items()}
+        figures |= {key: _queue_figures(each) for key, each in queues.items()}
         for name, meaning in _FIGURES.items():
             yield _family(name, meaning, {k: f[name] for k, f in figures.items() if name in f})
 
-        sides = {(*key, "actor"): table.actors for key, table in tables.items()}
+        stages = {(*key, s.name): s for key, queue in queues.items() for s in queue.info.stages}
+        for name, (field, meaning) in _STAGE_FIGURES.items():
+            yield _family(name, meaning, {k: getattr(s, field) for k, s in stages.items()}, "stage")
+
+        sides = {(*key, "actor"): table.actors for key, table in (tables | queues).items()}
+        sides |= {(*key, "worker"): queue.learners for key, queue in queues.items()}
         sides |= {(*key, "learner"): table.learners for key, table in tables.items()}
         counts = {key: side.count for key, side in sides.items()}
         yield _family("waiting_calls", "Calls that are waiting now.", counts, "side")
@@ -100,6 +126,21 @@ def _figures(table: pb.TableStats, target: float | None) -> dict[str, float]:
     if target is not None:
         figures |= {"target_samples_per_insert": target, "lead_steps": info.lead}
     return figures
+
+
+def _queue_figures(queue: pb.TableStats) -> dict[str, float]:
+    info = queue.info
+    return {
+        "memory_bytes": info.bytes,
+        "memory_limit_bytes": queue.max_bytes,
+        "queue_rows": info.size,
+        "queue_capacity_rows": info.capacity,
+        "queue_inserted_rows_total": info.inserted,
+        "queue_finished_groups_total": info.finished,
+        "queue_dropped_groups_total": info.dropped,
+        "queue_redelivered_groups_total": info.redelivered,
+        "queue_ended": int(info.ended),
+    }
 
 
 def _family(name: str, meaning: str, values: Mapping[_Labels, float], *labels: str) -> Metric:

@@ -56,7 +56,12 @@ def _check_table(learner: Learner, table: str) -> None:
             f"there is no table {table!r}. The benchmark fills one with noise, so give it its "
             f"own: add `--table bench:prioritized:1000000` to the server's command"
         )
-    if (spec := table_spec(learner, table)).ragged or spec.jpeg:
+    if (spec := table_spec(learner, table)).traits.queue:
+        raise InvalidInputError(
+            f"table {table!r} is a queue, and the benchmark writes episodes and draws from them: "
+            f"give it a uniform or prioritized table"
+        )
+    if spec.ragged or spec.jpeg:
         raise InvalidInputError(
             f"table {table!r} has ragged or jpeg fields, and the benchmark writes noise of one "
             f"fixed size: give it a table without those settings"

@@ -9,12 +9,12 @@ from pathlib import Path
 from rich.progress import Progress
 
 from replay_client import InvalidInputError, Learner, ReplayError, TableInfo, UnavailableError
-from replay_client.reading import table_schema, table_spec
+from replay_client.reading import read_groups, table_schema, table_spec
 from replay_common.kinds import Traits
-from replay_server.tools.datasets import npz
+from replay_server.tools.datasets import npz, npz_groups
 from replay_server.tools.datasets.episodes import SpooledEpisodes
 from replay_server.tools.datasets.spool import Spool
-from replay_server.tools.wording import amount, counted
+from replay_server.tools.wording import amount, counted, grouped
 
 
 def export_table(client: Learner, table: str, path: Path, progress: Progress) -> list[str]:
@@ -32,6 +32,8 @@ def export_table(client: Learner, table: str, path: Path, progress: Progress) ->
 def _export(client: Learner, info: TableInfo, path: Path, progress: Progress) -> list[str]:
     if os.path.lexists(path):
         raise InvalidInputError(f"{path} exists already: remove it, or choose another path")
+    if info.stages:
+        return _export_queue(client, info, path, progress)
     schema, traits = table_schema(client, info.name), table_spec(client, info.name).traits
     if schema is None:
         raise _nothing_in(info.name, traits)
@@ -60,6 +62,35 @@ def _export(client: Learner, info: TableInfo, path: Path, progress: Progress) ->
         else:
             npz.write(spool, episodes, draft, progress)
     return list(_report(info.name, traits, path, spool, episodes))
+
+
+def _export_queue(client: Learner, info: TableInfo, path: Path, progress: Progress) -> list[str]:
+    if path.suffix.lower() != ".npz":
+        raise InvalidInputError(
+            f"table {info.name!r} is a queue, and Minari holds only episodes, so the path must "
+            f"end in .npz; got {path}"
+        )
+    with _draft_of(path) as draft:
+        spools: dict[str, npz_groups.StageSpool] = {}
+        task = progress.add_task("Reading", total=info.size)
+        for stage, page in read_groups(client, info.name):
+            if stage not in spools:
+                folder = draft.with_name(f"stage-{len(spools)}")
+                spools[stage] = npz_groups.StageSpool(page.schema, folder)
+            spools[stage].append(page)
+            progress.advance(task, page.rows)
+        if not spools:
+            raise InvalidInputError(f"queue {info.name!r} has no groups to export")
+        rows = sum(spool.rows for spool in spools.values())
+        progress.update(task, total=rows)
+        npz_groups.write({stage: spools.get(stage) for stage in info.stages}, draft, progress)
+    total = grouped(sum(spool.groups for spool in spools.values()), rows)
+    lines = [f"Exported {total} from queue {info.name!r} to {path}."]
+    if len(info.stages) > 1:
+        lines += [f"Stage {name!r}: {grouped(s.groups, s.rows)}." for name, s in spools.items()]
+    if client.info(info.name).ended:  # its shard may have been down at the start
+        lines.append("Left out: that the input has ended. Call end_input again after an import.")
+    return lines
 
 
 def _nothing_in(table: str, traits: Traits) -> InvalidInputError:

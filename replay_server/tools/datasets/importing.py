@@ -11,6 +11,7 @@ from replay_client import Actor, InvalidInputError, ReplayError, TableInfo
 from replay_client.reading import table_schema, table_spec
 from replay_server.tools.datasets import npz
 from replay_server.tools.datasets.dataset import Dataset
+from replay_server.tools.datasets.queue_import import QueueImport
 from replay_server.tools.wording import amount, counted, first
 
 _LAST_FLUSH = 10.0  # seconds; under samples_per_insert it might otherwise never end
@@ -22,6 +23,8 @@ def import_table(
 ) -> list[str]:
     """Returns lines that say what was done. `evict` allows more steps than the table can hold."""
     before = actor.info(table)
+    if before.stages:
+        return _import_queue(actor, table, path, progress, evict)
     job = _Import(actor, before)
     try:
         with _open(actor, table, path, progress) as dataset:
@@ -33,11 +36,7 @@ def import_table(
             _announce_ratio(actor, table, progress)
             job.send(dataset, progress)
     except (ReplayError, KeyboardInterrupt) as error:
-        kind = type(error) if isinstance(error, ReplayError) else ReplayError
-        cause = "\n".join([str(error) or "interrupted", *getattr(error, "__notes__", ())])
-        raise kind(
-            f"can't import {path} into table {table!r}: {cause}\n{job.account(error)}"
-        ) from None
+        raise _failure(error, f"{path} into table {table!r}", job.account(error)) from None
 
     lines = [f"Imported {job.sent} from {path} into table {table!r}."]
     if dataset.left_out:
@@ -45,6 +44,24 @@ def import_table(
     if (evicted := actor.info(table).evicted - before.evicted) > 0:
         lines.append(f"The table evicted {counted(evicted, 'step')} meanwhile, oldest first.")
     return lines
+
+
+def _import_queue(
+    actor: Actor, queue: str, path: Path, progress: Progress, evict: bool
+) -> list[str]:
+    job = QueueImport(actor, queue, path, progress)
+    try:
+        _check_path(path)
+        job.run(evict)
+    except (ReplayError, KeyboardInterrupt) as error:
+        raise _failure(error, f"{path} into queue {queue!r}", job.account()) from None
+    return [f"Imported {job.sent} from {path} into queue {queue!r}."]
+
+
+def _failure(error: BaseException, what: str, account: str) -> ReplayError:
+    kind = type(error) if isinstance(error, ReplayError) else ReplayError
+    cause = "\n".join([str(error) or "interrupted", *getattr(error, "__notes__", ())])
+    return kind(f"can't import {what}: {cause}\n{account}")
 
 
 def _announce_ratio(actor: Actor, table: str, progress: Progress) -> None:
@@ -56,14 +73,18 @@ def _announce_ratio(actor: Actor, table: str, progress: Progress) -> None:
         )
 
 
-@contextlib.contextmanager
-def _open(actor: Actor, table: str, path: Path, progress: Progress) -> Iterator[Dataset]:
+def _check_path(path: Path) -> None:
     if not path.is_dir() and not path.is_file():
         raise InvalidInputError("there is no such file or folder")
     if path.is_file() and path.suffix.lower() != ".npz" and not zipfile.is_zipfile(path):
         raise InvalidInputError(
             "an import needs a .npz file, or a Minari dataset's folder: the one that holds data/"
         )
+
+
+@contextlib.contextmanager
+def _open(actor: Actor, table: str, path: Path, progress: Progress) -> Iterator[Dataset]:
+    _check_path(path)
     schema, spec = table_schema(actor, table), table_spec(actor, table)
     with contextlib.ExitStack() as stack:
         if path.is_dir():

@@ -23,6 +23,8 @@ _FIXED_FORMAT, _FORMAT = 1, 2  # earlier releases read the first: no field varie
 # What a zip archive, HDF5 or np.load would take for more than text.
 _UNSAFE = re.compile(r"[%/\\\x00-\x1f]|\.(?=npy\Z)")
 
+StageSchemas = dict[str, Schema | None]  # of a queue, in order. A stage with no groups has None.
+
 
 def write_manifest(schema: Schema, is_new: bool = False) -> str:
     """`is_new` says that earlier releases can't read the file, whatever its fields are."""
@@ -31,14 +33,44 @@ def write_manifest(schema: Schema, is_new: bool = False) -> str:
     return json.dumps({"format": number, "schema": nests})
 
 
+def write_queue_manifest(stages: StageSchemas) -> str:
+    described = [
+        {"name": name, "schema": schema and json_format.MessageToDict(write_schema(schema))}
+        for name, schema in stages.items()
+    ]
+    return json.dumps({"format": _FORMAT, "stages": described})
+
+
 def read_manifest(text: str) -> Schema:
+    return _read_schema(_parsed(text)["schema"])
+
+
+def read_queue_manifest(text: str) -> StageSchemas | None:
+    """None if it is not a queue's."""
+    if (described := _parsed(text).get("stages")) is None:
+        return None
+    stages = {
+        str(each["name"]): stored_schema(_read_schema(each["schema"])) if each["schema"] else None
+        for each in described
+    }
+    schemas = list(filter(None, stages.values()))
+    if not schemas or any(schema.episodic for schema in schemas):
+        raise InvalidInputError("a queue's stages hold plain items, and at least one has some")
+    return stages
+
+
+def _parsed(text: str) -> Any:
     manifest = json.loads(text)
     if manifest["format"] not in (_FIXED_FORMAT, _FORMAT):
         raise InvalidInputError(
             f"it is in format {manifest['format']!r}, and this replay-server reads up to "
             f"format {_FORMAT}"
         )
-    return read_schema(json_format.ParseDict(manifest["schema"], pb.Schema()))
+    return manifest
+
+
+def _read_schema(nests: Any) -> Schema:
+    return read_schema(json_format.ParseDict(nests, pb.Schema()))
 
 
 def is_keyed(branch: Branch) -> bool:

@@ -27,17 +27,20 @@ from replay_server.tools.datasets.episodes import SpooledEpisodes
 from replay_server.tools.datasets.npz_arrays import ArrayReader, Member, PairReader, pair_of
 from replay_server.tools.datasets.spool import Column, Spool, Stretch
 
-_RESERVED = _MANIFEST, _PRIORITIES = "__replay_server__", "__priorities__"
+_RESERVED = MANIFEST, _PRIORITIES = "__replay_server__", "__priorities__"
 _EPISODES = (  # each has a row for each episode
     Field("episodes/length", "int64", ()),
     Field("episodes/terminated", "bool", ()),
     Field("episodes/truncated", "bool", ()),
 )
+_MOST_ARRAYS = 2 * limits.MAX_FIELDS + len(_RESERVED) + len(_EPISODES)  # of a table, or a stage
 _MAX_MANIFEST_BYTES = 64 * limits.MIB
 _NO_TYPES = FieldTypes((), (), 0)
 
+_Manifest = Schema | layout.StageSchemas
 
-def _names(nest: Nest, prefix: str = "") -> Iterator[str]:
+
+def array_names(nest: Nest, prefix: str = "") -> Iterator[str]:
     """Each field's array. At the top, what has no key is named as `np.savez` would name it."""
     if isinstance(nest, Field):
         yield prefix.removesuffix("/") or "arr_0"
@@ -46,14 +49,14 @@ def _names(nest: Nest, prefix: str = "") -> Iterator[str]:
     if layout.is_keyed(nest):
         names = layout.safe_names(nest.keys, reserved=_RESERVED)
     for name, child in zip(names, nest.children, strict=True):
-        yield from _names(child, f"{prefix}{name}/")
+        yield from array_names(child, f"{prefix}{name}/")
 
 
 def _all_names(schema: Schema) -> list[str]:
     return [
         name
         for part, nest in schema.parts.items()
-        for name in _names(nest, f"{part}/" if schema.episodic else "")
+        for name in array_names(nest, f"{part}/" if schema.episodic else "")
     ]
 
 
@@ -70,8 +73,7 @@ def write(spool: Spool, episodes: SpooledEpisodes | None, path: Path, progress: 
     advance = functools.partial(progress.advance, task)
     obs_columns = spool.columns[: spool.schema.obs_fields]
     with zipfile.ZipFile(path, "w") as archive:
-        with archive.open(f"{_MANIFEST}.npy", "w") as file:
-            np.save(file, layout.write_manifest(spool.schema, is_new=episodes is not None))
+        save(archive, MANIFEST, layout.write_manifest(spool.schema, is_new=episodes is not None))
         if episodes is not None:
             _write_episodes(archive, episodes)
         for name, column in columns.items():
@@ -86,8 +88,29 @@ def _write_episodes(archive: zipfile.ZipFile, episodes: SpooledEpisodes) -> None
     lengths, endings = np.fromiter(facts, np.dtype((np.int64, 2))).T
     arrays = lengths, endings & TERMINATED != 0, endings & TRUNCATED != 0
     for field, array in zip(_EPISODES, arrays, strict=True):
-        with archive.open(f"{field.path}.npy", "w", force_zip64=True) as file:
-            np.save(file, array)
+        save(archive, field.path, array)
+
+
+def save(archive: zipfile.ZipFile, name: str, value: Array | str) -> None:
+    with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+        np.save(file, value)
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[tuple[zipfile.ZipFile, _Manifest | None, dict[str, Member]]]:
+    """The archive, its manifest, and its other arrays."""
+    with parsing("the .npz file"):
+        archive = zipfile.ZipFile(path)
+    with archive:
+        entries = _entries(archive)
+        manifest = _read_manifest(archive, entries.pop(MANIFEST)) if MANIFEST in entries else None
+        stages = len(manifest) if isinstance(manifest, dict) else 1
+        limits.within("arrays in one file", len(archive.infolist()), stages * _MOST_ARRAYS)
+        members = {}
+        for name, entry in entries.items():
+            with parsing(f"array {name!r}"):
+                members[name] = Member(archive, entry)
+        yield archive, manifest, members
 
 
 @contextlib.contextmanager
@@ -95,15 +118,12 @@ def read(
     path: Path, table_schema: Schema | None, types: FieldTypes, progress: Progress
 ) -> Iterator[Dataset]:
     """The table's schema or types say what a file without a manifest holds."""
-    with parsing("the .npz file"):
-        archive = zipfile.ZipFile(path)
-    with archive:
-        entries = _entries(archive)
-        manifest = _read_manifest(archive, entries.pop(_MANIFEST)) if _MANIFEST in entries else None
-        members = {}
-        for name, entry in entries.items():
-            with parsing(f"array {name!r}"):
-                members[name] = Member(archive, entry)
+    with opened(path) as (archive, manifest, members):
+        if isinstance(manifest, dict):
+            raise InvalidInputError(
+                f"it is a queue's export, whose groups have no place in another kind of table: "
+                f"import it into a queue with the stages {list(manifest)}"
+            )
         if not members.keys() - {_PRIORITIES}:
             raise InvalidInputError("it has no arrays")
         priorities = members.pop(_PRIORITIES, None)
@@ -165,8 +185,6 @@ def _take_index(members: dict[str, Member]) -> list[Array]:
 
 
 def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
-    most = 2 * limits.MAX_FIELDS + len(_RESERVED) + len(_EPISODES)
-    limits.within("arrays in one file", len(archive.infolist()), most)
     names = [name.removesuffix(".npy") for name in archive.namelist()]
     for name, times in collections.Counter(names).items():
         if times > 1:
@@ -174,10 +192,11 @@ def _entries(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
     return dict(zip(names, archive.infolist(), strict=True))
 
 
-def _read_manifest(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Schema:
-    with parsing(f"array {_MANIFEST!r}"), archive.open(entry) as file:
+def _read_manifest(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> _Manifest:
+    with parsing(f"array {MANIFEST!r}"), archive.open(entry) as file:
         limits.within("bytes", entry.file_size, _MAX_MANIFEST_BYTES)
-        return layout.stored_schema(layout.read_manifest(npy.read_array(file).item()))
+        text = npy.read_array(file).item()
+        return layout.read_queue_manifest(text) or layout.stored_schema(layout.read_manifest(text))
 
 
 def _count_steps(counts: dict[str, int], obs_fields: int, lengths: Array) -> int:
@@ -208,15 +227,11 @@ def _match(
     known = manifest or (layout.stored_schema(table) if table and not table.episodic else None)
     if known:
         names = _all_names(known)
-        arrays = [
-            array
-            for name, field in zip(names, known.fields, strict=True)
-            for array in (pair_of(name) if field.varies and name not in members else [name])
-        ]
+        arrays = arrays_for(known, names, members)
         if members.keys() == set(arrays):
-            return known, _readers(known, names, members)
+            return known, readers_for(known, names, members)
         if manifest or members.keys() != set(getattr(known.parts["item"], "keys", ())):
-            whose = f"its {_MANIFEST!r}" if manifest else "the table"
+            whose = f"its {MANIFEST!r}" if manifest else "the table"
             raise InvalidInputError(f"{whose} calls for the arrays {arrays}; got {list(members)}")
     examples = dict(_examples(members, types))
     limits.within("arrays in one file", len(examples), limits.MAX_FIELDS)
@@ -224,7 +239,16 @@ def _match(
     if list(examples) == [f"arr_{number}" for number in range(len(examples))]:
         item = tuple(examples.values()) if len(examples) > 1 else examples["arr_0"]
     schema = Schema({"item": _NO_TYPES.infer(item, "item", batched=True)})
-    return schema, _readers(schema, list(examples), members)
+    return schema, readers_for(schema, list(examples), members)
+
+
+def arrays_for(schema: Schema, names: list[str], members: dict[str, Member]) -> list[str]:
+    """Those that the file must have, for fields with these names."""
+    return [
+        array
+        for name, field in zip(names, schema.fields, strict=True)
+        for array in (pair_of(name) if field.varies and name not in members else [name])
+    ]
 
 
 def _examples(members: dict[str, Member], types: FieldTypes) -> Iterator[tuple[str, object]]:
@@ -239,7 +263,7 @@ def _examples(members: dict[str, Member], types: FieldTypes) -> Iterator[tuple[s
             yield stem, Ragged([empty])
 
 
-def _readers(schema: Schema, names: list[str], members: dict[str, Member]) -> list[ArrayReader]:
+def readers_for(schema: Schema, names: list[str], members: dict[str, Member]) -> list[ArrayReader]:
     def reader(field: Field, name: str) -> ArrayReader:
         if name in members:
             return ArrayReader(field, name, members[name])

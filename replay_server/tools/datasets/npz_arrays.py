@@ -203,14 +203,17 @@ class PairReader(ArrayReader):
 
 def block_lengths(readers: list[ArrayReader]) -> Iterator[int]:
     """How many rows to read next. They must be read before the next is asked for."""
-    left, row_bytes = readers[0].count, sum(reader.row_bytes for reader in readers)
+    left = readers[0].count
     while left:
-        most = min(block_rows(row_bytes), left)
-        sizes = sum(
-            (each.extra_bytes(most) for each in readers), np.arange(1, most + 1) * row_bytes
-        )
-        yield (length := max(int(np.searchsorted(sizes, BLOCK_BYTES, "right")), 1))
+        yield (length := block_length(readers, left))
         left -= length
+
+
+def block_length(readers: list[ArrayReader], most: int) -> int:
+    row_bytes = sum(reader.row_bytes for reader in readers)
+    most = min(block_rows(row_bytes), most)
+    sizes = sum((each.extra_bytes(most) for each in readers), np.arange(1, most + 1) * row_bytes)
+    return max(int(np.searchsorted(sizes, BLOCK_BYTES, "right")), 1)
 
 
 def rehearse(reader: ArrayReader) -> None:

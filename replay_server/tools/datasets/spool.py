@@ -104,13 +104,17 @@ class BlobFile:
 Column = FieldFile | BlobFile
 
 
+def columns_for(schema: Schema, directory: Path) -> list[Column]:
+    return [
+        (BlobFile if field.varies else FieldFile)(field, directory / f"field-{number}")
+        for number, field in enumerate(schema.fields)
+    ]
+
+
 class Spool:
     def __init__(self, schema: Schema, prioritized: bool, directory: Path) -> None:
         self.schema = layout.stored_schema(schema)
-        self.columns: list[Column] = [
-            (BlobFile if field.varies else FieldFile)(field, directory / f"field-{number}")
-            for number, field in enumerate(schema.fields)
-        ]
+        self.columns = columns_for(schema, directory)
         self.priorities = FieldFile(PRIORITIES, directory / "priorities") if prioritized else None
         self.steps = 0
         self.runs: list[tuple[int, Array]] = []  # each page's shard and runs, in the files' order

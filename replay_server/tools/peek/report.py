@@ -12,13 +12,19 @@ from replay_server.tools.peek.episode import recent_clip
 from replay_server.tools.peek.fields import rows_of
 from replay_server.tools.peek.frames import as_frames, image_field
 from replay_server.tools.peek.pages import every_page, holders, spread_pages
-from replay_server.tools.peek.surveys import survey_of
-from replay_server.tools.terminal import print_grid, say
+from replay_server.tools.peek.queues import describe_queue
+from replay_server.tools.peek.surveys import print_surveys, survey_of
+from replay_server.tools.terminal import say
 from replay_server.tools.wording import counted
 
 
 def describe(client: Learner, table: str, whole: bool, gif: Path | None, field: str | None) -> None:
     info = client.info(table)
+    if info.stages:
+        if gif is not None:
+            raise InvalidInputError(f"--gif saves an episode, but table {table!r} is a queue")
+        describe_queue(client, info, whole)
+        return
     episodes = f" of {counted(info.episodes, 'episode')}" if info.episodes else ""
     held = f"{counted(info.size, 'step')}{episodes} in {decimal(info.bytes)}"
     say(f"{info.name}: {info.kind}, {held}")
@@ -39,11 +45,7 @@ def _print_fields(pages: Iterable[Page], info: TableInfo) -> Schema | None:
             survey.add(rows)
         steps += page.steps.count
     if schema is not None:
-        figures = ("min", "max", "mean", "std", "NaN", "inf")
-        print_grid(("field", "dtype", "shape"), figures, (survey.cells() for survey in surveys))
-        for survey in surveys:
-            if remark := survey.remark():
-                say(f"{survey.field.path}: {remark}")
+        print_surveys(surveys)
         if steps < info.size:
             say(f"From {steps:,} steps spread over the table; --all reads every one.")
     return schema

@@ -8,6 +8,7 @@ from replay_common.fields import Field
 from replay_common.pictures import PictureField, simplejpeg
 from replay_common.variable_fields import BytesField, RaggedField, TextField
 from replay_server.tools.peek.fields import Summary
+from replay_server.tools.terminal import print_grid, say
 
 _SAMPLE_LENGTH = 60
 
@@ -24,11 +25,15 @@ class Survey:
     def _add(self, values: Any) -> None:
         self._numbers.add(values)
 
+    @property
+    def has_lengths(self) -> bool:
+        return self._lengths.count > 0
+
     def cells(self) -> list[str]:
         return [self.field.path, self.field.dtype, self._shape(), *self._figures()]
 
     def remark(self) -> str:
-        """What the cells have no place for."""
+        """What the cells have no place for, if it `has_lengths`."""
         return ""
 
     def _shape(self) -> str:
@@ -72,9 +77,7 @@ class _StringSurvey(Survey):
 
     def remark(self) -> str:
         lengths = self._range("characters" if isinstance(self.field, TextField) else "bytes")
-        cut = "..." if len(self._sample) > _SAMPLE_LENGTH else ""
-        sample = f", such as {self._sample[:_SAMPLE_LENGTH]!r}{cut}" if self._sample else ""
-        return lengths + sample
+        return f"{lengths}, such as {excerpt(self._sample)}" if self._sample else lengths
 
 
 class _PictureSurvey(Survey):
@@ -106,3 +109,15 @@ _SURVEYS: dict[type[Field], type[Survey]] = {
 
 def survey_of(field: Field) -> Survey:
     return _SURVEYS[type(field)](field)
+
+
+def print_surveys(surveys: list[Survey]) -> None:
+    figures = ("min", "max", "mean", "std", "NaN", "inf")
+    print_grid(("field", "dtype", "shape"), figures, (survey.cells() for survey in surveys))
+    for survey in surveys:
+        if survey.has_lengths:
+            say(f"{survey.field.path}: {survey.remark()}")
+
+
+def excerpt(text: str | bytes) -> str:
+    return f"{text[:_SAMPLE_LENGTH]!r}{'...' if len(text) > _SAMPLE_LENGTH else ''}"

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from replay_common.wire import replay_pb2 as pb
+from replay_server.tools.stages import Stages, down, holdup
 from replay_server.tools.top.watcher import Reading, StatsSpan
 
 _NOTABLE_WAIT = 0.1  # of the time
@@ -50,6 +51,17 @@ class Activity:
     ages: Buckets = field(default_factory=Buckets)
     ages_so_far: Buckets = field(default_factory=Buckets)
     draw_seconds: Buckets = field(default_factory=Buckets)
+    # These two are only for a queue whose shard is up.
+    queue: pb.InfoResponse = field(default_factory=pb.InfoResponse)
+    finishes: float = 0
+
+    @property
+    def stages(self) -> Stages:
+        return {stage.name: stage for stage in self.queue.stages}
+
+    @property
+    def has_leases(self) -> bool:
+        return any(stage.leased for stage in self.queue.stages)
 
     def add(self, span: StatsSpan, before: pb.TableStats, after: pb.TableStats) -> None:
         self.size += after.info.size
@@ -66,6 +78,9 @@ class Activity:
         self.ages.add(after.ages, less=before.ages)
         self.ages_so_far.add(after.ages)
         self.draw_seconds.add(after.latencies["sample"], less=before.latencies["sample"])
+        self.finishes += span.rate(after.info.finished - before.info.finished)
+        if after.info.stages:
+            self.queue = after.info
 
 
 def _share(span: StatsSpan, before: pb.Waiters, after: pb.Waiters) -> float:
@@ -83,7 +98,7 @@ def activities(
     shards = {index: Activity() for index in reading.spans}
     for index, span in reading.spans.items():
         for before, after in zip(span.before.tables, span.after.tables, strict=True):
-            if after.name in tables:
+            if after.name in tables and index in reading.tables[after.name].holders:
                 tables[after.name].add(span, before, after)
                 shards[index].add(span, before, after)
     return tables, shards
@@ -93,9 +108,26 @@ def cpu(span: StatsSpan) -> float:
     return span.rate(span.after.cpu_seconds - span.before.cpu_seconds)
 
 
-def bottleneck(reading: Reading, tables: dict[str, Activity]) -> str:
+def bottlenecks(
+    reading: Reading, tables: dict[str, Activity], queues: dict[str, Activity]
+) -> list[str]:
+    """A line for the server and its drawn tables, and one for each queue that is held up."""
     if not reading.spans:
-        return "No shard answers."
+        return ["No shard answers."]
+    lines = [_bottleneck(reading, tables)]
+    lines += [_holdup(reading, name, each) for name, each in queues.items()]
+    return list(filter(None, lines)) or [_at_ease(reading, [*tables.values(), *queues.values()])]
+
+
+def _holdup(reading: Reading, name: str, queue: Activity) -> str:
+    if not queue.stages:
+        return down(name, reading.tables[name].holders[0])
+    if max(queue.actors_wait, queue.learners_wait) < _NOTABLE_WAIT:
+        return ""
+    return holdup(name, queue.stages, queue.queue.waiting)
+
+
+def _bottleneck(reading: Reading, tables: dict[str, Activity]) -> str:
     load, shard = max((cpu(span), index) for index, span in reading.spans.items())
     if load >= _SATURATED:
         return f"The server is the bottleneck: shard {shard} uses {load:.0%} of a core."
@@ -104,8 +136,12 @@ def bottleneck(reading: Reading, tables: dict[str, Activity]) -> str:
     if waits and max(waits)[0] >= _NOTABLE_WAIT:
         share, slow, waiting, name = max(waits)
         return f"{slow} are the bottleneck: {waiting} wait {share:.0%} of the time on {name!r}."
+    return ""
+
+
+def _at_ease(reading: Reading, tables: list[Activity]) -> str:
     if not all(span.seconds for span in reading.spans.values()):
         return "Measuring."
-    if any(each.inserts or each.draws for each in tables.values()):
+    if any(each.inserts or each.draws or each.has_leases for each in tables):
         return "Neither side waits for the other, and no shard is at its limit."
     return "Idle: nothing is being inserted or drawn."

@@ -12,14 +12,17 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from replay_common.settings import TableSpec
+from replay_server.tools.stages import STAGE_FIGURES, stage_rows
 from replay_server.tools.terminal import printable
-from replay_server.tools.top.activity import Activity, Buckets, activities, bottleneck, cpu
+from replay_server.tools.top.activity import Activity, Buckets, activities, bottlenecks, cpu
 from replay_server.tools.top.watcher import Reading
+from replay_server.tools.wording import duration
 
 # A narrow terminal loses these columns, in this order.
 _DISPENSABLE = (
     *("address", "kind", "draw p99", "stale", "max_bytes", "uptime", "full", "waiting"),
     *("compression", "ratio", "memory", "steps", "draws/s", "inserts/s"),
+    *("input", "dropped", "redelivered", "rows", "oldest lease", "waiting takes", "oldest"),
 )
 _MOST_BARS = 6
 _HISTOGRAM_WIDTH = 36
@@ -31,24 +34,69 @@ _LEAST_SHOWN_WAIT = 0.005  # of the time; less would show as 0%
 def screen(reading: Reading, names: Sequence[str], width: int, most_shards: int) -> Group:
     """With no `names`, of all tables."""
     tables, shards = activities(reading, names or reading.tables)
+    queues = {name: each for name, each in tables.items() if reading.tables[name].traits.queue}
+    drawn = {name: each for name, each in tables.items() if name not in queues}
     up = f"{len(shards)} of {len(reading.addresses)} shards up"
     style = "dim" if len(shards) == len(reading.addresses) else "bold red"
     histograms = [each for name in tables for each in _histograms(name, tables[name], width)]
     return Group(
         Text(printable(f"replay-server at {reading.addresses[0]}, {up}"), style),
-        Text(bottleneck(reading, tables), "bold"),
+        *(Text(printable(line), "bold") for line in bottlenecks(reading, drawn, queues)),
         Text(),
-        _grid([_table_row(reading.tables[name], each) for name, each in tables.items()], width),
-        Text(),
+        *_tables(reading, drawn, width),
+        *_queues(reading, queues, width),
         _grid(list(_shard_rows(reading, shards, most_shards)), width),
         Text(),
         Columns(histograms, padding=(1, 2 * _GAP)),
     )
 
 
+def _tables(reading: Reading, tables: dict[str, Activity], width: int) -> Iterator[RenderableType]:
+    if tables:
+        yield _grid([_table_row(reading.tables[n], each) for n, each in tables.items()], width)
+        yield Text()
+
+
+def _queues(reading: Reading, queues: dict[str, Activity], width: int) -> Iterator[RenderableType]:
+    headings = ("queue", "stage", *STAGE_FIGURES)
+    totals = [_queue_row(reading.tables[name], each) for name, each in queues.items()]
+    stages = [
+        dict(zip(headings, row, strict=True))
+        for name, each in queues.items()
+        for row in stage_rows(name, each.stages)
+    ]
+    for rows in filter(None, [totals, stages]):
+        yield _grid(rows, width)
+        yield Text()
+    if reasons := [reason for each in queues.values() for reason in each.queue.waiting]:
+        yield from map(Text, map(printable, [*reasons, ""]))
+
+
+def _queue_row(spec: TableSpec, activity: Activity) -> dict[str, str]:
+    row, queue = {"queue": spec.name, "shard": str(spec.holders[0])}, activity.queue
+    if not queue.stages:
+        return row | {"input": "down"}
+    return row | {
+        "input": "ended" if queue.ended else "open",
+        "rows": _amount(queue.size),
+        "full": f"{queue.size / spec.capacity:.0%}",
+        "memory": decimal(queue.bytes),
+        "max_bytes": decimal(activity.max_bytes),
+        "inserts/s": _amount(activity.inserts),
+        "finished/s": _amount(activity.finishes),
+        "dropped": _amount(queue.dropped),
+        "redelivered": _amount(queue.redelivered),
+        "waiting": _waiting(activity, "workers"),
+    }
+
+
+def _waiting(table: Activity, readers: str) -> str:
+    share, who = max((table.actors_wait, "actors"), (table.learners_wait, readers))
+    return f"{who} {share:.0%}" if share >= _LEAST_SHOWN_WAIT else "-"
+
+
 def _table_row(spec: TableSpec, table: Activity) -> dict[str, str]:
     compressed, latency = table.raw_bytes > table.bytes, table.draw_seconds
-    share, who = max((table.actors_wait, "actors"), (table.learners_wait, "learners"))
     return {
         "table": spec.name,
         "kind": spec.kind,
@@ -61,8 +109,8 @@ def _table_row(spec: TableSpec, table: Activity) -> dict[str, str]:
         "draws/s": _amount(table.draws),
         "ratio": _amount(table.draws / table.inserts) if table.inserts else "-",
         "stale": f"{table.stale_updates / table.updates:.1%}" if table.updates else "-",
-        "draw p99": _time(latency.quantile(0.99)) if latency.total else "-",
-        "waiting": f"{who} {share:.0%}" if share >= _LEAST_SHOWN_WAIT else "-",
+        "draw p99": duration(latency.quantile(0.99)) if latency.total else "-",
+        "waiting": _waiting(table, "learners"),
     }
 
 
@@ -78,7 +126,7 @@ def _shard_rows(
         if shard := shards.get(index):
             row |= {
                 "cpu": f"{loads[index]:.0%}",
-                "uptime": _time(reading.spans[index].after.uptime),
+                "uptime": duration(reading.spans[index].after.uptime),
                 "steps": _amount(shard.size),
                 "memory": decimal(shard.bytes),
                 "inserts/s": _amount(shard.inserts),
@@ -98,7 +146,7 @@ def _grid(rows: list[dict[str, str]], width: int) -> Table:
     for name in _DISPENSABLE:
         if sum(widths.values()) + _GAP * (len(widths) - 1) > width:
             widths.pop(name, None)
-    labels = ("table", "kind", "shard", "address")
+    labels = ("table", "kind", "queue", "stage", "input", "shard", "address")
     columns = [Column(n, justify="left" if n in labels else "right", no_wrap=True) for n in widths]
     grid = Table(*columns, box=None, pad_edge=False)
     for row in zip(*(cells[name] for name in widths), strict=True):
@@ -116,9 +164,9 @@ def _histograms(name: str, table: Activity, width: int) -> Iterator[RenderableTy
     if table.priorities.total:
         yield _histogram("priorities", name, table.priorities, "{:g}".format, width)
     if table.ages.total:
-        yield _histogram("age of recent draws", name, table.ages, _time, width)
+        yield _histogram("age of recent draws", name, table.ages, duration, width)
     elif table.ages_so_far.total:
-        yield _histogram("age of all draws", name, table.ages_so_far, _time, width)
+        yield _histogram("age of all draws", name, table.ages_so_far, duration, width)
 
 
 def _histogram(
@@ -155,13 +203,3 @@ def _amount(value: float) -> str:
             return f"{value:.3g}{unit}"
         value /= 1000
     return f"{value:,.0f}T"
-
-
-def _time(seconds: float) -> str:
-    if seconds == math.inf:
-        return "long"
-    for unit, length in [("d", 86_400), ("h", 3600), ("min", 60), ("s", 1)]:
-        if seconds >= length:
-            decimals = 1 if unit != "s" and seconds < 10 * length else 0
-            return f"{seconds / length:.{decimals}f} {unit}"
-    return f"{seconds * 1000:.3g} ms"

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def server():
     tables = [Table("bench", "prioritized"), Table("mine"), Table("paced", samples_per_insert=4)]
-    tables += [Table("rows", ragged=["obs"]), Table("camera", jpeg=["obs"])]
+    tables += [Table("rows", ragged=["obs"]), Table("camera", jpeg=["obs"]), Table("work", "queue")]
     with Server(tables, shards=2) as server:
         yield server
 
@@ -49,7 +49,13 @@ def test_it_leaves_other_data_alone(server):
 
 @pytest.mark.parametrize(
     ("table", "cause"),
-    [("none", "--table"), ("paced", "samples_per_insert"), ("rows", "ragged"), ("camera", "jpeg")],
+    [
+        ("none", "--table"),
+        ("paced", "samples_per_insert"),
+        ("rows", "ragged"),
+        ("camera", "jpeg"),
+        ("work", "is a queue"),
+    ],
 )
 def test_a_table_that_cannot_be_measured_is_refused(server, table, cause):
     assert cause in refusal("bench", "--address", server.address, "--table", table)

@@ -173,3 +173,22 @@ def test_a_malformed_table_flag_is_shown_the_form(spec):
 def test_a_table_flag_cannot_be_repeated():
     with pytest.raises(InvalidInputError, match="'a' is given twice"):
         parse_tables(["a:uniform:5", "a:episodic:6"])
+
+
+def test_a_queue_takes_all_its_settings_from_the_file(load):
+    text = """
+        [tables.work]
+        kind = "queue"
+        stages = ["generate", "train"]
+        max_started = 64
+        lease = 2.5
+        order = "priority"
+    """
+    settings = {"max_started": 64, "lease": 2.5, "order": "priority"}
+    assert load(text, tables=parse_tables(["work:queue:10"]))["tables"] == [
+        Table("work", "queue", 10, stages=["generate", "train"], **settings)
+    ]
+    with pytest.raises(InvalidInputError, match="stages needs kind='queue'"):
+        load(text.replace('kind = "queue"', ""))
+    with pytest.raises(InvalidInputError, match="stages"):
+        load(text.replace('["generate", "train"]', '"generate"'))

@@ -244,6 +244,12 @@ def test_a_table_that_is_not_uniform_or_not_there_is_refused(make):
         make(table="nowhere").sample(1)
 
 
+@pytest.mark.table(kind="queue")
+def test_a_queue_is_refused(make):
+    with raises_naming(InvalidInputError, "is a queue", "uniform"):
+        make().add(0, 1, 0, 0, False)
+
+
 def test_a_table_of_other_observations_is_refused(make):
     make().add(0, 1, 0, 0, False)
     other = make(spaces.Box(0, 1, (2,)))
