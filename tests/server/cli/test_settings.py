@@ -53,7 +53,7 @@ def test_every_key_of_the_file_has_a_flag_and_a_line_in_the_manual():
 def test_the_config_file_in_the_manual_loads(load, tmp_path):
     (tmp_path / "token.txt").write_text("secret")
     arguments = load(re.search(r"```toml\n(.*?)```", RUNNING_PAGE.read_text("utf-8"), re.S)[1])
-    assert [table.name for table in arguments["tables"]] == ["replay", "demonstrations"]
+    assert [table.name for table in arguments["tables"]] == ["replay", "demonstrations", "work"]
     assert (arguments["shards"], arguments["token"]) == (4, "secret")
 
 
