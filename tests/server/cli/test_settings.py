@@ -53,7 +53,7 @@ def test_every_key_of_the_file_has_a_flag_and_a_line_in_the_manual():
 def test_the_config_file_in_the_manual_loads(load, tmp_path):
     (tmp_path / "token.txt").write_text("secret")
     arguments = load(re.search(r"```toml\n(.*?)```", RUNNING_PAGE.read_text("utf-8"), re.S)[1])
-    assert [table.name for table in arguments["tables"]] == ["replay", "demonstrations"]
+    assert [table.name for table in arguments["tables"]] == ["replay", "demonstrations", "work"]
     assert (arguments["shards"], arguments["token"]) == (4, "secret")
 
 
@@ -173,3 +173,22 @@ def test_a_malformed_table_flag_is_shown_the_form(spec):
 def test_a_table_flag_cannot_be_repeated():
     with pytest.raises(InvalidInputError, match="'a' is given twice"):
         parse_tables(["a:uniform:5", "a:episodic:6"])
+
+
+def test_a_queue_takes_all_its_settings_from_the_file(load):
+    text = """
+        [tables.work]
+        kind = "queue"
+        stages = ["generate", "train"]
+        max_started = 64
+        lease = 2.5
+        order = "priority"
+    """
+    settings = {"max_started": 64, "lease": 2.5, "order": "priority"}
+    assert load(text, tables=parse_tables(["work:queue:10"]))["tables"] == [
+        Table("work", "queue", 10, stages=["generate", "train"], **settings)
+    ]
+    with pytest.raises(InvalidInputError, match="stages needs kind='queue'"):
+        load(text.replace('kind = "queue"', ""))
+    with pytest.raises(InvalidInputError, match="stages"):
+        load(text.replace('["generate", "train"]', '"generate"'))
