@@ -49,9 +49,9 @@ class Chaos(contextlib.ExitStack):
             self._shards.heal()
             for client in [*self._actors, learner]:
                 assert client.poll() is None, f"{client.args} failed"
-        self.tally["batches drawn"] = int(_finish(learner))
+        self.tally["batches drawn"] = int(finish(learner))
         for actor in self._actors:
-            _finish(actor)
+            finish(actor)
         self._shards.restart(*range(SHARDS))  # so that the audit sees only what the disk holds
         return audit(self._shards.addresses, self._receipts())
 
@@ -122,18 +122,18 @@ class Chaos(contextlib.ExitStack):
         }
 
 
-def _finish(client):
+def finish(client):
     output, _ = client.communicate(timeout=PATIENCE)
     assert client.returncode == 0, f"{client.args} failed"
     return output
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(kind, description):
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     arguments, start = parser.parse_args(), time.monotonic()
-    with tempfile.TemporaryDirectory() as folder, Chaos(Path(folder), arguments.seed) as chaos:
+    with tempfile.TemporaryDirectory() as folder, kind(Path(folder), arguments.seed) as chaos:
         result = chaos.run(arguments.kills)
     for name, count in [*sorted(chaos.tally.items()), *vars(result).items()]:
         print(f"{name:<28}{count:>12,}")
@@ -142,4 +142,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(Chaos, __doc__))
