@@ -123,25 +123,31 @@ def check_mutation(data):
     """Changes a file as `data` says, and checks a start on it."""
     if len(data) < 8:
         return
-    kind = KINDS[data[0] % len(KINDS)]
-    salvage, forged, cut = bool(data[0] & 2), data[0] & 4, data[0] & 8
+    kind, salvage = KINDS[data[0] % len(KINDS)], bool(data[0] & 2)
+    with tempfile.TemporaryDirectory() as folder, mock.patch("os.fsync"):
+        path, forged = change_a_file(lay_out(kind, Path(folder)), data)
+        if forged:
+            _check_forged(kind, Path(folder), path, salvage, forged)
+        else:
+            _check_damaged(kind, Path(folder), path, salvage)
+
+
+def change_a_file(paths, data):
+    """Returns which, and the code of the changed record if that has a sound checksum again."""
+    path, forged, cut = paths[data[1] % len(paths)], data[0] & 4, data[0] & 8
 
     def patched(old):
         place, patch = int.from_bytes(data[4:7]) % (len(old) + 1), data[7:64]
         return old[:place] + (b"" if cut else patch + old[place + len(patch) :])
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch("os.fsync"):
-        paths = lay_out(kind, Path(folder))
-        path = paths[data[1] % len(paths)]
-        if forged:
-            with forging(path) as records:
-                code, parts = records[data[2] % len(records)]
-                if parts:
-                    parts[data[3] % len(parts)] = patched(parts[data[3] % len(parts)])
-            _check_forged(kind, Path(folder), path, salvage, code)
-        else:
-            path.write_bytes(patched(path.read_bytes()))
-            _check_damaged(kind, Path(folder), path, salvage)
+    if not forged:
+        path.write_bytes(patched(path.read_bytes()))
+        return path, None
+    with forging(path) as records:
+        code, parts = records[data[2] % len(records)]
+        if parts:
+            parts[data[3] % len(parts)] = patched(parts[data[3] % len(parts)])
+    return path, code
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import time
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,11 @@ from replay_common.steps import RUN, LatePriorities, Steps
 from replay_common.wire import inserts
 from replay_common.wire import replay_pb2 as pb
 from replay_server.config import ShardConfig, spec_of
+from replay_server.core.queue.queue import Queue
 from replay_server.core.table import TableShard
 from replay_server.shard.budget import Budget
 from replay_server.shard.pages import read_page
+from replay_server.shard.served_queue import ServedQueue
 from replay_server.shard.served_table import DrawRequest, ServedTable
 from replay_server.storage.directory import open_directory
 from tests.server.core.columns import as_columns, episode_schema, values
@@ -47,6 +50,17 @@ async def serve(table, data_dir=None, salvage=False):
         for timer in served.absence._timers.values():  # tests say when a sender is gone
             timer.cancel()
         yield served
+
+
+@contextlib.asynccontextmanager
+async def serve_queue(table, data_dir=None, salvage=False, clock=time.monotonic):
+    config = shard_config(table, data_dir, salvage)
+    budget = Budget(config)
+    queue = Queue(spec_of(table, 1), 0, budget.queue_bytes(table.name))
+    async with open_directory(config, [queue], budget.enforce) as [changes]:
+        served = ServedQueue(queue, changes, budget, clock)
+        with contextlib.closing(served.lapses):
+            yield served
 
 
 async def insert(served, sender, request):
