@@ -39,7 +39,7 @@ class Lapses:
     def check(self) -> None:
         """Runs by itself, several times in each lease."""
         now, lapsed = self._advance(), []
-        in_grace = now < _GRACE_AFTER_RESTART + self._seconds  # so the order may not hold yet
+        in_grace = now <= _GRACE_AFTER_RESTART + self._seconds  # so the order may not hold yet
         for lease, heard in self._heard.items():
             if now - heard > self._seconds:
                 lapsed.append(lease)
