@@ -98,22 +98,31 @@ class ServedQueue:
             with self.actors.waiting() if self._inserting.locked() else contextlib.nullcontext():
                 await self._inserting.acquire()
             try:
-                # Some or all may have come before, on another stream.
-                if not queue.senders.has_applied(sender, sequence and sequence + len(groups) - 1):
-                    done = max(queue.senders.sequences.get(sender, 0) + 1 - sequence, 0)
-                    done = done if sequence else 0
-                    while done < len(groups):
-                        rest = groups.select(slice(done, None))
-                        done += await self._insert_some(
-                            stage, rest, sender, sequence and sequence + done
-                        )
-                done = len(groups)
+                done = self._stored_before(sender, sequence, len(groups))
+                if done < len(groups):  # this raises if the rest were refused then
+                    queue.senders.has_applied(sender, sequence and sequence + done)
+                while done < len(groups):
+                    rest = groups.select(slice(done, None))
+                    done += await self._insert_some(
+                        stage, rest, sender, sequence and sequence + done
+                    )
             finally:
                 self._inserting.release()
             await self._confirm("the groups are in the queue")
         except ReplayError as error:
             return error, groups.rows - int(groups.edges[done])
         return None
+
+    def _stored_before(self, sender: int, sequence: int, count: int) -> int:
+        """How many of a request's first groups came earlier, on another stream."""
+        if not sequence:
+            return 0
+        senders = self.queue.senders
+        last = senders.sequences.get(sender, 0)
+        if sequence <= last:
+            gaps = (gap for who, *gap in senders.gaps if who == sender)
+            last = next((before for before, after in gaps if sequence < after), last)
+        return min(max(last + 1 - sequence, 0), count)
 
     async def _insert_some(self, stage: int, groups: Groups, sender: int, sequence: int) -> int:
         queue = self.queue
