@@ -14,6 +14,7 @@ import numpy as np
 from replay_common.arrays import Array
 from replay_common.groups import Groups
 from replay_common.leases import Ack
+from replay_common.limits import MAX_REQUEST_STEPS
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
 from replay_common.wire import replay_pb2 as pb
@@ -31,7 +32,16 @@ def encode_groups(groups: Groups) -> bytes:
 
 
 def decode_groups(buffer: memoryview, spec: TableSpec) -> Groups:
-    return read_groups(pb.ReadGroupsResponse.FromString(bytes(buffer)).groups, spec, trusted=True)
+    message = pb.ReadGroupsResponse.FromString(bytes(buffer)).groups
+    _check_sizes(message)
+    return read_groups(message, spec, trusted=True)
+
+
+def _check_sizes(message: pb.Groups) -> None:
+    """Before memory is set aside for that many rows."""
+    sizes = np.frombuffer(message.sizes.data, "<u8")
+    if sizes.max(initial=0) > MAX_REQUEST_STEPS:
+        raise ValueError("a group's size is out of range")
 
 
 class QueueChange(Change[Queue]):
@@ -145,7 +155,9 @@ class Acknowledge(QueueChange):
 
     @staticmethod
     def _read_rest(buffer: memoryview, spec: TableSpec) -> Ack:
-        return read_ack(pb.QueueRequest.FromString(bytes(buffer)).ack, spec, trusted=True)
+        message = pb.QueueRequest.FromString(bytes(buffer)).ack
+        _check_sizes(message.data)
+        return read_ack(message, spec, trusted=True)
 
 
 @dataclass

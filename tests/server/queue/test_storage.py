@@ -11,14 +11,16 @@ import psutil
 import pytest
 
 from replay_client import Actor, InvalidInputError, ReplayError
+from replay_common.wire import replay_pb2 as pb
 from replay_server import Table
 from replay_server.core.queue import group
+from replay_server.core.records import Code
 from replay_server.storage.files import read_records
 from tests.server.queue import damaged
 from tests.server.queue.damaged import TABLE, assert_own_rows, lay_out, reopen, sound_files
 from tests.server.queue.play import Play
 from tests.server.queue.rows import STAGES, contents, queue_table
-from tests.server.storage.damaged import assert_refused_as_damaged
+from tests.server.storage.damaged import assert_refused_as_damaged, forging
 from tests.server.storage.inline import files, serve, serve_queue
 from tests.support import PATIENCE, SEED, raises_naming
 from tests.support.shards import Shards, full_disk
@@ -100,6 +102,21 @@ def test_any_change_to_a_file_is_refused_or_survived(forged):
         damaged.check_mutation(
             bytes([rng.randrange(256) & ~4 | forged]) + rng.randbytes(rng.randint(7, 16))
         )
+
+
+@pytest.mark.parametrize("code", [Code.ENQUEUE, Code.ACK, Code.GROUPS], ids=lambda code: code.name)
+def test_a_stored_size_is_not_believed(tmp_path, code):
+    with forging(path := lay_out(tmp_path)[code == Code.GROUPS]) as records:
+        for parts in [parts for kind, parts in records if kind == code]:
+            message = (pb.QueueRequest if code == Code.ACK else pb.ReadGroupsResponse)()
+            message.ParseFromString(bytes(parts[2]))
+            sizes = (message.ack.data if code == Code.ACK else message.groups).sizes
+            sizes.data = (2**50).to_bytes(8, "little") + sizes.data[8:]
+            parts[2] = message.SerializeToString()
+    with pytest.raises(ReplayError) as caught:
+        reopen(tmp_path)
+    assert_refused_as_damaged(caught.value, path)
+    assert_own_rows(reopen(tmp_path, salvage=True))
 
 
 def test_other_stages_order_or_kind_are_refused(tmp_path):

@@ -89,7 +89,7 @@ class Twin:
 
     def settle(self):
         """Answers all that can be answered. Takes go before inserts."""
-        while any([self._serve(stage) for stage in range(self.last + 1)]) or self._admit():
+        while sum(map(self._serve, range(self.last + 1))) or self._admit():
             pass
 
     def _to_admit(self):
