@@ -1,6 +1,5 @@
 """Each example runs briefly as a user would run it, and its use of the server is checked."""
 
-import subprocess
 import sys
 import tomllib
 
@@ -9,25 +8,15 @@ import pytest
 
 from replay_client import Actor, Episodes, Learner, Transitions
 from replay_server import Server, Table
+from tests.examples.running import run
 from tests.support import ROOT
 
 torch = pytest.importorskip("torch")
 
-from examples import apex_dqn, plot, r2d2, sac  # noqa: E402
+from examples import apex_dqn, grpo, impala, plot, r2d2, sac  # noqa: E402
 from replay_client.integrations.torch import to_torch  # noqa: E402
 
 pytestmark = [pytest.mark.torch, pytest.mark.timeout(900)]
-
-
-def run(example, *flags):
-    """The logged figures, as a column for each name."""
-    command = [sys.executable, example.__file__, *map(str, flags)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    log = plot.read_log(done.stdout)
-    assert log["steps/s"][-1] > 0
-    assert log["samples/s"][-1] > 0
-    return log
 
 
 @pytest.fixture
@@ -35,7 +24,7 @@ def address(request):
     """A server with the examples' tables, changed as the test's `table` mark says."""
     tables = tomllib.loads((ROOT / "examples" / "tables.toml").read_text())["tables"]
     tables = [Table(name, **options) for name, options in tables.items()]
-    assert tables == [apex_dqn.TABLE, sac.TABLE, r2d2.TABLE]
+    assert tables == [apex_dqn.TABLE, sac.TABLE, r2d2.TABLE, impala.TABLE, grpo.TABLE]
     if mark := request.node.get_closest_marker("table"):
         tables = [table.model_copy(update=mark.kwargs) for table in tables]
     with Server(tables, shards=2) as server:
@@ -142,18 +131,20 @@ def test_burn_in_from_a_stored_state_gives_the_values_of_the_whole_episode(addre
 
 
 @pytest.mark.layouts(1)
-@pytest.mark.parametrize("example", [apex_dqn, r2d2, sac])
+@pytest.mark.parametrize("example", [apex_dqn, grpo, impala, r2d2, sac])
 def test_a_server_without_the_table_is_explained(server, example):
     with pytest.raises(SystemExit, match=rf"(?s)'{example.TABLE.name}'.*examples/tables\.toml"):
         example.main(example.parse_args(["--address", server.address]))
 
 
-@pytest.mark.parametrize("library", ["ale_py", "cv2", "matplotlib"])
+@pytest.mark.parametrize("library", ["ale_py", "cv2", "matplotlib", "transformers"])
 def test_a_missing_library_names_the_extra(library, monkeypatch):
     monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(SystemExit, match=r"replay-server\[examples\]"):
         if library == "matplotlib":
             plot.main(["chart.svg", "run.log"])
+        elif library == "transformers":
+            grpo.main(grpo.parse_args([]))
         else:
             apex_dqn.main(apex_dqn.parse_args(["--atari"]))
 
