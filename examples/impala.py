@@ -22,7 +22,7 @@ from replay_server import Server, Table
 
 ENVS_PER_ACTOR, UNROLL = 16, 20  # an update takes one group: an unroll from each environment
 STEPS_PER_UPDATE = ENVS_PER_ACTOR * UNROLL
-GAMMA, LEARNING_RATE, ENTROPY_BONUS = 0.99, 2e-3, 0.01
+GAMMA, LEARNING_RATE, ENTROPY_BONUS = 0.99, 1e-3, 0.1
 # A full queue makes the actors wait, so a small one keeps their unrolls fresh.
 TABLE = Table("impala", "queue", 2 * ENVS_PER_ACTOR)
 
@@ -170,6 +170,7 @@ def learn(args: argparse.Namespace, address: str, learner: Learner) -> None:
         with lease:
             optimizer.zero_grad()
             impala_loss(network, lease.to_torch(args.device)).backward()  # type: ignore[no-untyped-call]
+            nn.utils.clip_grad_norm_(network.parameters(), 1.0)
             optimizer.step()
             schedule.step()
             total_lag += updates - int(lease.versions[0])

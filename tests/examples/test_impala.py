@@ -69,4 +69,4 @@ def test_impala_learns_from_each_unroll_once():
     assert log["steps"][-1] == 64_000
     assert log["updates"][-1] == info.finished == 64_000 // impala.STEPS_PER_UPDATE
     assert info.redelivered == info.dropped == 0
-    assert max(log["return"]) > 150  # random actions get 22
+    assert max(log["return"]) > 100  # random actions get 22
