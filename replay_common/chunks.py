@@ -1,6 +1,6 @@
 """Compression of large fields: a few consecutive rows to an LZ4 block."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import cramjam
@@ -45,11 +45,8 @@ def pack(rows: Rows, run_lengths: Sequence[int]) -> Chunks:
         for piece in range(1, pieces + 1):
             stop = first + length * piece // pieces
             block = rows[start:stop]
-            # After failures in a row, ever fewer chunks are tried, down to one in eight.
-            hopeful = failures in (0, 1, 2, 4) or failures % 8 == 0
-            blob = _compress(block.reshape(-1).data, store_size=False) if hopeful else None
-            if blob is not None and len(blob) <= _WORTH_IT * block.size:
-                blobs.append(bytes(blob))
+            if (blob := _shrunk(block.reshape(-1).data, failures)) is not None:
+                blobs.append(blob)
                 counts.append(len(block))
                 failures = 0
             else:
@@ -60,13 +57,36 @@ def pack(rows: Rows, run_lengths: Sequence[int]) -> Chunks:
     return Chunks(blobs, np.array(counts, np.int64))
 
 
+def pack_each(pieces: Iterable[bytes]) -> list[bytes]:
+    """A blob for each piece, which is the piece itself unless it shrinks."""
+    blobs, failures = [], 0
+    for piece in pieces:
+        blob = _shrunk(piece, failures)
+        blobs.append(blob or piece)
+        failures = 0 if blob else failures + 1
+    return blobs
+
+
+def _shrunk(data: bytes | memoryview, failures: int) -> bytes | None:
+    """After `failures` in a row, ever fewer are tried, down to one in eight."""
+    if failures not in (1, 2, 4) and failures % 8:
+        return None
+    blob = _compress(data, store_size=False)
+    return bytes(blob) if len(blob) <= _WORTH_IT * len(data) else None
+
+
 def check(chunks: Chunks, row_bytes: int, where: str) -> None:
     """Unpacks every chunk once, so that none can fail in a learner."""
     most = max(min(MAX_CHUNK_ROWS, MAX_CHUNK_BYTES // row_bytes), 1)
     if chunks.rows.min() < 1 or chunks.rows.max() > most:
         raise InvalidInputError(f"{where}: a chunk must hold from 1 to {most} rows")
-    scratch = np.empty(int(chunks.rows.max()) * row_bytes, np.uint8).data
-    for blob, size in zip(chunks.blobs, (chunks.rows * row_bytes).tolist(), strict=True):
+    check_each(chunks.blobs, chunks.rows * row_bytes, where)
+
+
+def check_each(blobs: Sequence[bytes], sizes: Array, where: str) -> None:
+    """`sizes` are what the blobs must unpack to."""
+    scratch = np.empty(int(sizes.max()), np.uint8).data
+    for blob, size in zip(blobs, sizes.tolist(), strict=True):
         try:
             sound = len(blob) == size or (
                 0 < len(blob) < size and _decompress_into(blob, scratch[:size], size) == size

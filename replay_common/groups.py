@@ -10,11 +10,12 @@ import numpy as np
 
 from replay_common import limits
 from replay_common.arrays import Array, Rows, as_objects, sizes_of
-from replay_common.chunks import Chunks
+from replay_common.chunks import Chunks, pack_each
 from replay_common.errors import InvalidInputError
 from replay_common.fields import Field
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
+from replay_common.unpacking import unpack_each
 
 # About what a shard needs, beside the data, for a group, and for each of its fields and blobs.
 GROUP_OVERHEAD, PART_OVERHEAD = 208, 56
@@ -25,8 +26,8 @@ _EACH_GROUP = ("sizes", "versions", "priorities", "keys", "deliveries")
 class Groups:
     schema: Schema
     sizes: Array  # rows in each group
-    # By the numbers of the fields that are there: their rows end to end. A field that varies or is
-    # compressed is an object array with a blob for each row, so no two groups share any memory.
+    # By the numbers of the fields that are there: their rows end to end. Or an object array, with a
+    # blob for each row of a field that varies, and for each group of one that is compressed.
     columns: dict[int, Array]
     versions: Array
     priorities: Array
@@ -36,7 +37,8 @@ class Groups:
     @classmethod
     def of(cls, schema: Schema, spec: TableSpec, rows: Sequence[Rows], sizes: Array) -> Self:
         """From each field's rows, which it copies. Versions and priorities are 0."""
-        columns = dict(enumerate(map(functools.partial(_column, spec), schema.fields, rows)))
+        column = functools.partial(column_of, spec, sizes)
+        columns = dict(enumerate(map(column, schema.fields, rows)))
         return cls(schema, sizes, columns, np.zeros(len(sizes), np.int64), np.zeros(len(sizes)))
 
     @classmethod
@@ -68,12 +70,22 @@ class Groups:
     @functools.cached_property
     def bytes(self) -> Array:
         """What each group takes on a shard."""
-        row_bytes = np.zeros(self.rows + 1, np.int64)
-        for column in self.columns.values():
-            is_blobs = column.dtype == object
-            row_bytes[1:] += sizes_of(column) + PART_OVERHEAD if is_blobs else column.shape[1]
-        before = np.cumsum(row_bytes)[self.edges]
-        return before[1:] - before[:-1] + (GROUP_OVERHEAD + PART_OVERHEAD * len(self.columns))
+        fields, row_bytes = self.schema.fields, 0
+        sizes = np.full(len(self), GROUP_OVERHEAD + PART_OVERHEAD * len(self.columns))
+        for number, column in self.columns.items():
+            if column.dtype != object:
+                row_bytes += column.shape[1]
+            elif fields[number].varies:
+                before = np.append(0, np.cumsum(sizes_of(column) + PART_OVERHEAD))[self.edges]
+                sizes += before[1:] - before[:-1]
+            else:
+                sizes += sizes_of(column) + PART_OVERHEAD
+        total: Array = sizes + self.sizes * row_bytes
+        return total
+
+    def is_by_group(self, number: int) -> bool:
+        """Whether this column has an entry for each group, and not for each row."""
+        return self.columns[number].dtype == object and not self.schema.fields[number].varies
 
     def select(self, chosen: slice | Array) -> Self:
         """Some consecutive groups, or those for which a mask is true."""
@@ -87,13 +99,23 @@ class Groups:
         arrays = {name: getattr(self, name) for name in _EACH_GROUP}
         return dataclasses.replace(
             self,
-            columns={number: column[rows] for number, column in self.columns.items()},
+            columns={
+                n: each[chosen if self.is_by_group(n) else rows] for n, each in self.columns.items()
+            },
             **{name: array[chosen] for name, array in arrays.items() if array is not None},
         )
 
     def decoded(self) -> list[Any]:
         """Each field that is there, as users get it, in memory of its own."""
-        return [_decoded(self.schema.fields[n], column) for n, column in self.columns.items()]
+        return list(map(self._decoded, self.columns))
+
+    def _decoded(self, number: int) -> Any:
+        field, column = self.schema.fields[number], self.columns[number]
+        if self.is_by_group(number):
+            column = unpack_each(column.tolist(), self.sizes, field.row_bytes)
+        elif not column.flags.writeable:
+            column = column.copy()
+        return field.decode(column, (len(column),))
 
     def check_room(self, spec: TableSpec, max_bytes: int) -> None:
         """Refuses groups that the queue could not hold even if it were empty."""
@@ -111,32 +133,26 @@ def check_group(spec: TableSpec, max_bytes: int, rows: int, size: int) -> None:
         )
 
 
-def has_blobs(field: Field, spec: TableSpec) -> bool:
-    return field.varies or spec.codec(field).rows_per_chunk > 0
+def is_compressed(field: Field, spec: TableSpec) -> bool:
+    return spec.codec(field).rows_per_chunk > 0
 
 
-def check_request(schema: Schema, spec: TableSpec, rows: int, what: str) -> None:
+def check_request(schema: Schema, spec: TableSpec, groups: int, rows: int, what: str) -> None:
     """Refuses rows that must travel together, and are too many for one request."""
-    blobs = rows * sum(has_blobs(field, spec) for field in schema.fields)
-    limits.within(f"rows in {what}", rows, limits.MAX_REQUEST_STEPS)
+    compressed = sum(is_compressed(field, spec) for field in schema.fields)
+    blobs = rows * len(schema.varying) + groups * compressed
+    limits.within(f"rows in {what}", max(rows, groups), limits.MAX_REQUEST_STEPS)
     limits.within(f"bytes in {what}", rows * schema.row_bytes, limits.MAX_GROUP_BYTES)
     limits.within(f"large or varying values in {what}", blobs, limits.MAX_REQUEST_BLOBS)
 
 
 def as_chunks(blobs: Array) -> Chunks:
-    return Chunks(blobs.tolist(), np.ones(len(blobs), np.int64))
+    return Chunks(blobs.tolist(), np.zeros(0, np.int64))  # on the wire, no `rows` means one each
 
 
-def _column(spec: TableSpec, field: Field, rows: Rows) -> Array:
+def column_of(spec: TableSpec, sizes: Array, field: Field, rows: Rows) -> Array:
     if field.varies:
         return rows.reshape(-1)
-    chunks = spec.codec(field).pack(rows, np.ones(len(rows), np.int64))
-    return rows.copy() if chunks is None else as_objects(chunks.blobs)
-
-
-def _decoded(field: Field, column: Array) -> Any:
-    if column.dtype == object and not field.varies:
-        [column] = field.unpack(as_chunks(column), [np.arange(1, len(column) + 1)])
-    elif not column.flags.writeable:
-        column = column.copy()
-    return field.decode(column, (len(column),))
+    if not is_compressed(field, spec):
+        return rows.copy()
+    return as_objects(pack_each(map(np.ndarray.tobytes, np.split(rows, np.cumsum(sizes[:-1])))))

@@ -29,6 +29,14 @@ def unpack(chunks: Chunks, row_bytes: int, wanted: Sequence[Array]) -> list[Rows
     return [source.in_place(each, *whole) for each, whole in zip(wanted, wholes, strict=True)]
 
 
+def unpack_each(blobs: Sequence[bytes], rows: Array, row_bytes: int) -> Rows:
+    """All the rows, end to end, of blobs that hold so many each."""
+    sizes, result = rows * row_bytes, recycled((int(rows.sum()), row_bytes))
+    jobs = zip(blobs, (np.cumsum(sizes) - sizes).tolist(), sizes.tolist(), strict=True)
+    _run(jobs, result.reshape(-1).data)
+    return result
+
+
 class _Unpacker:
     def __init__(self, chunks: Chunks, row_bytes: int) -> None:
         # Chunk 0 stands for the row of zeros.

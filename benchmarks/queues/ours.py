@@ -14,7 +14,7 @@ from replay_server import Server, Table
 
 class Queue(Carrier):
     label = "This server"
-    settings = ({"takes": 1}, {"takes": 4}, {"takes": 16})
+    settings = tuple({"takes": takes, "prefetch": n} for takes in (4, 16) for n in (0, 2, 4))
 
     def __init__(self, cargo: Cargo, resources: ExitStack) -> None:
         enter, self._take = resources.enter_context, cargo.take
@@ -22,12 +22,16 @@ class Queue(Carrier):
         server = enter(Server([Table("work", kind="queue", capacity=10_000)], data_dir=data_dir))
         actor, self._learner = enter(Actor(server.address)), enter(Learner(server.address))
         self._insert = actor.insert_group if cargo.rows > 1 else actor.insert
+        self._prefetch, self._leases = 0, self._learner.leases("work", self._take)
 
     def carry(self, groups: list[Columns], setting: Setting) -> Iterator[Columns]:
         for group in groups:
             self._insert("work", group)
+        if setting["prefetch"] != self._prefetch:
+            self._prefetch = setting["prefetch"]
+            self._leases = self._learner.leases("work", self._take, prefetch=self._prefetch)
         for _ in range(setting["takes"]):
-            with self._learner.take("work", self._take, timeout=60) as lease:
+            with next(self._leases) as lease:
                 yield lease.data
 
     def held(self) -> int:

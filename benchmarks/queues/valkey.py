@@ -4,8 +4,9 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ OPTIONS = {
 
 
 class Queue(Carrier):
+    options: Mapping[str, str] = OPTIONS
+    client: Mapping[str, Any] = MappingProxyType({"socket_read_size": 2**20})
     settings = tuple({"takes": takes, "trim": trim} for takes in (1, 4, 16) for trim in (0, 1))
 
     def __init__(self, cargo: Cargo, resources: ExitStack) -> None:
@@ -37,11 +40,11 @@ class Queue(Carrier):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         folder = resources.enter_context(tempfile.TemporaryDirectory())
-        options = OPTIONS | {"port": str(port), "dir": folder}
+        options = {**self.options, "port": str(port), "dir": folder}
         flags = [word for name, value in options.items() for word in (f"--{name}", value)]
         server = resources.enter_context(subprocess.Popen(["valkey-server", *flags]))
         resources.callback(server.terminate)
-        pool = valkey.ConnectionPool(host="127.0.0.1", port=port, socket_read_size=2**20)
+        pool = valkey.ConnectionPool(host="127.0.0.1", port=port, **self.client)
         self._client: Any = valkey.Valkey(connection_pool=pool)
         self._cargo = cargo
         self.label = f"Valkey {self._info_once_up(server)['valkey_version']}"

@@ -62,11 +62,21 @@ def _beside(peer: str, cargo: Cargo, scale: Scale) -> Iterator[Part]:
     except CannotRunError as error:
         yield [Target(what, f"{peer.title()} cannot run: {error}", wanted, False)]
         return
-    spans = race(cargo, {"ours": [sys.executable], peer: python}, scale)
+    pythons = {"ours": [*KEEP_FREED_MEMORY, sys.executable], peer: python}
+    if peer == "valkey":
+        pythons["plain_valkey"] = [*server, *python_for(peer, None)]
+    spans = race(cargo, pythons, scale)
     yield _spans_table(cargo.title, cargo.unit, spans)
-    ours, theirs = (_median(each, "rate") for each in spans.values())
-    measured = f"{figure(ours / theirs)} ({figure(ours)}/s and {figure(theirs)}/s)"
-    yield [Target(what, measured, wanted, ours >= least * theirs)]
+    ours, *peers = (_median(each, "rate") for each in spans.values())
+    yield [
+        Target(
+            what + how,
+            f"{figure(ours / theirs)} ({figure(ours)}/s and {figure(theirs)}/s)",
+            wanted,
+            ours >= least * theirs,
+        )
+        for how, theirs in zip((" at its best", " with its defaults"), peers, strict=False)
+    ]
 
 
 def _valkey_on_path() -> list[str]:

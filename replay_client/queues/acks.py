@@ -42,7 +42,7 @@ def in_columns(
             f"the lease's {len(sizes):,} groups have {wanted:,} rows, but the data has {rows:,}. "
             f"It must cover every group, dropped ones too. To replace the rows, give sizes="
         )
-    check_request(schema, spec, rows, "one ack")
+    check_request(schema, spec, len(sizes), rows, "one ack")
     arrays = flatten(schema.parts["item"], data, (rows,))
     groups = Groups.of(schema, spec, list(map(as_rows, arrays)), sizes)
     limits.within("bytes in one ack", int(groups.bytes.sum()), limits.MAX_GROUP_BYTES)

@@ -65,7 +65,8 @@ class Claims:
             self._acks[ack.lease] = call
             self._calls.send(call)
 
-        self._worker.run(send)
+        self._worker.start(send)
+        self._acks[ack.lease] = call  # here too, since the job may not have run yet
 
     def ack_answer(self, name: int) -> pb.QueueResponse | None:
         """Waits for the answer to the lease's last ack. None if that was had already."""

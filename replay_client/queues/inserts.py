@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from replay_client.queues.items import ItemBuilder
+from replay_client.queues.builder import GroupBuilder, GroupEntry
 from replay_client.queues.link import QueueLink
 from replay_client.writing.bulk import warn_of_lists
 from replay_common import limits
-from replay_common.arrays import Array, as_rows
-from replay_common.groups import Groups, check_request
+from replay_common.arrays import as_rows
+from replay_common.groups import Groups
 from replay_common.leases import MAX_VERSION
 from replay_common.nests import count_rows, flatten
 from replay_common.priorities import signed_priorities
@@ -20,49 +20,45 @@ from replay_common.schema import Schema
 
 def insert(link: QueueLink, item: Any, priority: Any) -> None:
     priority = _checked_priority(priority)
-
-    def builder_for(schema: Schema) -> ItemBuilder:
-        return ItemBuilder(schema, link.spec, link.schemas.max_bytes)
-
-    if link.items is None:
-        schema = _schema(link, item, False, lambda schema: builder_for(schema).copy(item, priority))
-        link.items = builder_for(schema)
-    entry, size = link.items.copy(item, priority)
+    builder = link.builder or _builder(link, item, False, lambda new: new.copy_item(item, priority))
+    entry, size = builder.copy_item(item, priority)
     link.commit(entry, 1, size)
 
 
+def insert_group(link: QueueLink, batch: Any, priority: Any, version: object) -> None:
+    priority = _checked_priority(priority)
+    number = limits.whole_number("version", version, 0, MAX_VERSION)
+
+    def copy(builder: GroupBuilder) -> tuple[GroupEntry, int, int]:
+        return builder.copy_group(batch, priority, number)
+
+    link.commit(*copy(link.builder or _builder(link, batch, True, copy)))
+
+
 def insert_batch(link: QueueLink, batch: Any, priorities: Any) -> None:
-    def build(schema: Schema) -> Groups:
-        count = count_rows(schema.parts["item"], batch)
-        groups = _groups(link, schema, batch, np.ones(count, np.int64))
-        if priorities is not None:
-            groups.priorities = signed_priorities(priorities, count, "items")
+    def build(schema: Schema) -> Groups | None:
+        count = count_rows(nest := schema.parts["item"], batch)
+        rows = list(map(as_rows, flatten(nest, batch, (count,))))
+        given = None if priorities is None else signed_priorities(priorities, count, "items")
+        if not count:
+            return None
+        groups = Groups.of(schema, link.spec, rows, np.ones(count, np.int64))
+        groups.priorities = groups.priorities if given is None else given
+        groups.check_room(link.spec, link.schemas.max_bytes)
         return groups
 
     if groups := build(_schema(link, batch, True, build)):
         link.commit_groups(0, groups)
 
 
-def insert_group(link: QueueLink, batch: Any, priority: Any, version: object) -> None:
-    priority = _checked_priority(priority)
-    version = limits.whole_number("version", version, 0, MAX_VERSION)
+def _builder(
+    link: QueueLink, value: Any, batched: bool, check: Callable[[GroupBuilder], object]
+) -> GroupBuilder:
+    def builder_for(schema: Schema) -> GroupBuilder:
+        return GroupBuilder(schema, link.spec, link.schemas.max_bytes)
 
-    def build(schema: Schema) -> Groups:
-        count = count_rows(schema.parts["item"], batch)
-        check_request(schema, link.spec, count, "one group")
-        groups = _groups(link, schema, batch, np.array([count], np.int64))
-        groups.priorities[0], groups.versions[0] = priority, version
-        return groups
-
-    link.commit_groups(0, build(_schema(link, batch, True, build)))
-
-
-def _groups(link: QueueLink, schema: Schema, batch: Any, sizes: Array) -> Groups:
-    rows = flatten(schema.parts["item"], batch, (int(sizes.sum()),))
-    groups = Groups.of(schema, link.spec, list(map(as_rows, rows)), sizes)
-    if len(groups):
-        groups.check_room(link.spec, link.schemas.max_bytes)
-    return groups
+    link.builder = builder_for(_schema(link, value, batched, lambda new: check(builder_for(new))))
+    return link.builder
 
 
 def _schema(

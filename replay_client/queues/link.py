@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from replay_client.queues.builder import GroupBuilder, ItemEntry
 from replay_client.queues.calls import Calls
 from replay_client.queues.claims import Claims
-from replay_client.queues.items import ItemBuilder
 from replay_client.queues.schemas import Schemas
 from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
@@ -29,8 +29,7 @@ from replay_common.wire.queues import write_groups
 _LEAST_WINDOW, _WINDOW_SHARE = 16, 1 / 16
 _PACKING = 4  # a request may have so many times its usual bytes once unpacked
 
-# An item's copies and then its priority; or a stage, and groups for it.
-Entry = list[Any] | tuple[int, Groups]
+Entry = ItemEntry | tuple[int, Groups]  # or a stage, and groups for it that are built already
 
 
 class QueueLink(TableLink):
@@ -40,7 +39,7 @@ class QueueLink(TableLink):
         super().__init__(session, cluster, table)
         self.calls = Calls(session, cluster, table, self.streams)
         self.schemas, self.claims = Schemas(self.calls), Claims(self.calls)
-        self.items: ItemBuilder | None = None  # from the first single item on
+        self.builder: GroupBuilder | None = None  # from the first item or group on
         self._stream: Stream | None = None
         self._sequence, self._in_flight = 1, 0  # the next group's number; unanswered requests
         self._window, self._ended = _LEAST_WINDOW, False  # as the shard last said
@@ -126,8 +125,8 @@ class QueueLink(TableLink):
     def _merged(self, entries: list[Any]) -> Iterator[tuple[int, Groups]]:
         batches: list[tuple[int, Groups]] = []
         for kind, run in itertools.groupby(entries, type):
-            if kind is list and self.items:
-                batches.append((0, self.items.build(run)))
+            if kind is not tuple and self.builder:
+                batches.append((0, self.builder.build(run)))
             else:
                 batches += run
         for (stage, _), alike in itertools.groupby(batches, lambda each: (each[0], each[1].schema)):
@@ -164,4 +163,5 @@ def _requests(groups: Groups) -> Iterator[slice]:
     if len(groups) == 1:
         return iter([slice(0, 1)])
     unpacked = groups.sizes * groups.schema.row_bytes
-    return spans(np.maximum(groups.bytes, unpacked // _PACKING), USUAL_STEPS, USUAL_BYTES)
+    # Twice the bytes at which a send starts, so that it leaves no small request over.
+    return spans(np.maximum(groups.bytes, unpacked // _PACKING), USUAL_STEPS, 2 * USUAL_BYTES)

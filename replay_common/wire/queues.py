@@ -6,8 +6,10 @@ import numpy as np
 
 from replay_common import limits
 from replay_common.arrays import Array, as_objects
+from replay_common.chunks import check_each
 from replay_common.errors import InvalidInputError
-from replay_common.groups import Groups, as_chunks, check_request
+from replay_common.fields import Field
+from replay_common.groups import Groups, as_chunks, check_request, column_of, is_compressed
 from replay_common.leases import Ack, Take, checked_take
 from replay_common.priorities import signed_priorities
 from replay_common.schema import Schema
@@ -50,17 +52,16 @@ def read_groups(message: pb.Groups, spec: TableSpec, *, trusted: bool = False) -
             raise InvalidInputError(
                 f"sizes: expected groups of up to {limits.MAX_REQUEST_STEPS:,} rows, not all empty"
             )
-        check_request(schema, spec, max(int(sizes.sum()), len(sizes)), "one request")
+        check_request(schema, spec, len(sizes), int(sizes.sum()), "one request")
     if len(message.columns) != len(schema.fields):
         raise InvalidInputError(
             f"expected a column for each of {len(schema.fields)} fields, got {len(message.columns)}"
         )
-    columns, by_row = {}, np.ones(sizes.sum(), np.int64)  # so that no chunk has two groups' rows
-    for number, (field, column) in enumerate(zip(schema.fields, message.columns, strict=True)):
-        if column.WhichOneof("form") or not trusted:
-            sent = read_column(column, field, len(by_row))
-            cells, chunks = spec.codec(field).receive(sent, by_row, trusted)
-            columns[number] = cells if chunks is None else as_objects(chunks.blobs)[cells - 1]
+    columns = {
+        number: _read_column(column, field, sizes, spec, trusted)
+        for number, (field, column) in enumerate(zip(schema.fields, message.columns, strict=True))
+        if not trusted or column.WhichOneof("form")
+    }
 
     def numbers(name: str, dtype: str = "int64") -> Array:
         if not message.HasField(name):
@@ -75,6 +76,27 @@ def read_groups(message: pb.Groups, spec: TableSpec, *, trusted: bool = False) -
         limits.whole_number("a version", int(groups.versions.min()), 0)
         signed_priorities(groups.priorities, len(groups), "groups")
     return groups
+
+
+def _read_column(
+    column: pb.Column, field: Field, sizes: Array, spec: TableSpec, trusted: bool
+) -> Array:
+    rows = sizes.sum(keepdims=True)
+    if not is_compressed(field, spec):
+        cells, chunks = spec.codec(field).receive(
+            read_column(column, field, int(rows[0])), rows, trusted
+        )
+        return cells if chunks is None else as_objects(chunks.blobs)[cells - 1]
+    if not column.HasField("chunks"):
+        return column_of(
+            spec, sizes, field, tensors.read_rows(column.plain, field, (int(rows[0]),))
+        )
+    if len(column.chunks.blobs) != len(sizes):
+        raise InvalidInputError(f"{field.path}: expected a blob for each of {len(sizes):,} groups")
+    blobs = column.chunks.blobs[:]
+    if not trusted:
+        check_each(blobs, sizes * field.row_bytes, field.path)
+    return as_objects(blobs)
 
 
 def read_row_schema(message: pb.Schema) -> Schema:

@@ -231,7 +231,7 @@ class Handlers:
             if stream is None:
                 served = self._of_kind(self._open(request), ServedQueue)
                 stream = QueueStream(served, request.open.writer, context)
-            await context.write(await stream.answer(request))
+            await context.write(await stream.answer(request, raw))
 
     async def read_groups(self, request: pb.ReadGroupsRequest, context: Context) -> None:
         for page in group_pages(self._of_kind(request.table, ServedQueue), request.most):

@@ -37,9 +37,10 @@ class QueueStream:
             )
         self._served, self._spec, self._context = served, spec, context
         self._sender = sender or secrets.randbits(63) + 1
+        self._raw = b""  # the request that is being answered, as it came
 
-    async def answer(self, request: pb.QueueRequest) -> bytes:
-        response, frames = pb.QueueResponse(), []
+    async def answer(self, request: pb.QueueRequest, raw: bytes) -> bytes:
+        response, frames, self._raw = pb.QueueResponse(), [], raw
         if request.HasField("open"):
             response.spec.CopyFrom(write_spec(self._spec))
         try:
@@ -53,6 +54,7 @@ class QueueStream:
         except Exception as error:
             rows = _rows_in(request.insert.groups)
             response.refusal.CopyFrom(refusal_for(error, self._context, rows))
+        self._raw = b""
         return serialized(response, *frames or ())
 
     async def _declare(self, message: pb.QueueRequest.Declare, response: pb.QueueResponse) -> None:
@@ -67,7 +69,7 @@ class QueueStream:
         stage = self._spec.stage_number(message.stage) if message.stage else 0
         sequence = limits.whole_number("sequence", message.sequence, 0, 2**63)
         groups, queue = read_groups(message.groups, self._spec), self._served.queue
-        if failure := await self._served.insert(stage, groups, self._sender, sequence):
+        if failure := await self._served.insert(stage, groups, self._sender, sequence, self._raw):
             response.refusal.CopyFrom(refusal_for(failure[0], self._context, failure[1]))
         by_bytes = (queue.max_bytes - queue.bytes) * groups.rows // int(groups.bytes.sum())
         response.room = max(min(self._spec.capacity - queue.size, by_bytes), 0)

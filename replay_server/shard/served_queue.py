@@ -88,9 +88,12 @@ class ServedQueue:
     # Inserting.
 
     async def insert(
-        self, stage: int, groups: Groups, sender: int, sequence: int
+        self, stage: int, groups: Groups, sender: int, sequence: int, request: bytes = b""
     ) -> tuple[ReplayError, int] | None:
-        """If that fails: why, and how many of the last rows were not stored."""
+        """If that fails: why, and how many of the last rows were not stored.
+
+        `request` is what brought them, for the log to keep.
+        """
         queue, done = self.queue, 0
         try:
             groups.check_room(self.spec, queue.max_bytes)
@@ -104,7 +107,7 @@ class ServedQueue:
                 while done < len(groups):
                     rest = groups.select(slice(done, None))
                     done += await self._insert_some(
-                        stage, rest, sender, sequence and sequence + done
+                        stage, rest, sender, sequence and sequence + done, b"" if done else request
                     )
             finally:
                 self._inserting.release()
@@ -124,7 +127,9 @@ class ServedQueue:
             last = next((before for before, after in gaps if sequence < after), last)
         return min(max(last + 1 - sequence, 0), count)
 
-    async def _insert_some(self, stage: int, groups: Groups, sender: int, sequence: int) -> int:
+    async def _insert_some(
+        self, stage: int, groups: Groups, sender: int, sequence: int, request: bytes
+    ) -> int:
         queue = self.queue
         queue.check_schema(stage, groups.schema)
         while not queue.ended and not (count := queue.room_for(groups)):
@@ -141,7 +146,8 @@ class ServedQueue:
             raise InputEndedError(f"queue {self.spec.name!r} takes no inserts after end_input")
         self.declare(stage, groups.schema)
         some = groups.select(slice(count))
-        self._apply(Enqueue(stage, queue.next_key, sender, sequence, time.time(), some))
+        request = request if some is groups else b""
+        self._apply(Enqueue(stage, queue.next_key, sender, sequence, time.time(), some, request))
         self._budget.queue_grew(queue)
         self._serve()
         return count

@@ -23,6 +23,8 @@ _FIRST_RETRY, _LONGEST_RETRY = 1.0, 30.0  # seconds
 
 
 class Compactor(abc.ABC, Generic[T]):
+    slack = SLACK
+
     def __init__(self, restore: Restore[T, Any]) -> None:
         self._restore, self.journal = restore, restore.open_journal()
         self.directory, self.table = restore.directory, restore.table
@@ -67,7 +69,7 @@ class Compactor(abc.ABC, Generic[T]):
         self._due.set()
 
     async def keep_up(self) -> None:
-        while not self._idle.is_set() and self._journal_bytes > self.table.bytes + SLACK:
+        while not self._idle.is_set() and self._journal_bytes > self.table.bytes + self.slack:
             await self._idle.wait()
 
     async def run(self) -> None:

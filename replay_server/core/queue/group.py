@@ -16,7 +16,7 @@ from replay_common.groups import Groups
 from replay_common.limits import MIB
 from replay_common.schema import Schema
 
-Cell = bytes | tuple[bytes, ...]  # of one field: the group's rows, or a blob for each
+Cell = bytes | tuple[bytes, ...]  # of one field: the group's rows, or its blobs
 Group = tuple[bytes, tuple[Cell, ...]]  # a header, and a cell for each field
 
 # The first two are big-endian, so that groups sort into the queue's order as they are.
@@ -59,7 +59,7 @@ def split(
     headers["version"], headers["priority"] = columns.versions, columns.priorities
     headers["bytes"], headers["size"] = columns.bytes, columns.sizes
     headers["arrived"], headers["delivery"] = arrived, deliveries
-    cells = (_cells(columns.columns[n], columns.edges) for n in range(len(columns.schema.fields)))
+    cells = (_cells(columns, n) for n in range(len(columns.schema.fields)))
     return list(zip(_each(headers), zip(*cells, strict=True), strict=True))
 
 
@@ -97,7 +97,10 @@ def _each(headers: Array) -> list[bytes]:
     return each
 
 
-def _cells(column: Array, edges: Array) -> Iterator[Cell]:
+def _cells(groups: Groups, number: int) -> Iterator[Cell]:
+    column, edges = groups.columns[number], groups.edges
+    if groups.is_by_group(number):
+        return zip(column.tolist())
     if column.dtype == object:
         whole: Any = tuple(column.tolist())
     else:
@@ -108,6 +111,6 @@ def _cells(column: Array, edges: Array) -> Iterator[Cell]:
 
 def _column(cells: list[Cell], rows: int) -> Array:
     if isinstance(cells[0], tuple):
-        return np.fromiter(itertools.chain.from_iterable(cells), object, rows)
+        return np.fromiter(itertools.chain.from_iterable(cells), object)
     data = b"".join(cells)  # type: ignore[arg-type]
     return np.frombuffer(data, np.uint8).reshape(rows, len(data) // rows)

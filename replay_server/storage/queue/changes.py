@@ -18,7 +18,7 @@ from replay_common.limits import MAX_REQUEST_STEPS
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
 from replay_common.wire import replay_pb2 as pb
-from replay_common.wire.framing import serialized
+from replay_common.wire.framing import frame, serialized
 from replay_common.wire.queues import read_ack, read_groups, write_ack, write_groups
 from replay_common.wire.schemas import serialized_schema
 from replay_server.core.queue.queue import Queue
@@ -27,12 +27,14 @@ from replay_server.storage.change_log import Change, stored_schema
 
 
 def encode_groups(groups: Groups) -> bytes:
-    message = pb.ReadGroupsResponse()
-    return serialized(message, write_groups(message.GROUPS_FIELD_NUMBER, groups))
+    """As a request to insert them, so that the journal can keep such a request as it came."""
+    request = pb.QueueRequest()
+    framed = write_groups(request.Insert.GROUPS_FIELD_NUMBER, groups)
+    return serialized(request, frame(request.INSERT_FIELD_NUMBER, request.Insert(), framed))
 
 
 def decode_groups(buffer: memoryview, spec: TableSpec) -> Groups:
-    message = pb.ReadGroupsResponse.FromString(bytes(buffer)).groups
+    message = pb.QueueRequest.FromString(bytes(buffer)).insert.groups
     _check_sizes(message)
     return read_groups(message, spec, trusted=True)
 
@@ -45,7 +47,7 @@ def _check_sizes(message: pb.Groups) -> None:
 
 
 class QueueChange(Change[Queue]):
-    """A dataclass whose first fields are plain numbers. At most one other follows them."""
+    """A dataclass whose first fields are plain numbers. At most one other is stored."""
 
     numbers: ClassVar[str]  # their format, for `struct`
 
@@ -105,6 +107,7 @@ class Enqueue(QueueChange):
     sequence: int
     time: float
     groups: Groups
+    request: bytes = b""  # if one came with just these groups, which saves encoding them again
 
     def _apply(self, queue: Queue) -> None:
         if self.first_key < queue.next_key:  # only a salvage reads a record twice
@@ -113,7 +116,7 @@ class Enqueue(QueueChange):
         queue.senders.applied(self.sender, self.sequence, len(self.groups))
 
     def _rest(self) -> Buffers:
-        return [encode_groups(self.groups)]
+        return [self.request or encode_groups(self.groups)]
 
     _read_rest = staticmethod(decode_groups)
 

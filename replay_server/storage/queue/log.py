@@ -10,10 +10,12 @@ from replay_server.storage.queue.snapshot import QueueSnapshot
 
 # A snapshot is due when the files pass twice the queue's bytes and this much. So it frees at least
 # as much as it writes.
-_SNAPSHOT_AFTER = 16 * MIB
+_SNAPSHOT_AFTER = 32 * MIB
 
 
 class QueueCompactor(Compactor[Queue]):
+    slack = 3 * _SNAPSHOT_AFTER  # or inserts would wait for every snapshot
+
     def __init__(self, restore: QueueRestore) -> None:
         super().__init__(restore)
         self._saved_bytes = restore.saved_bytes  # the queue's, at the last snapshot

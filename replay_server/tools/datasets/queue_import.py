@@ -113,7 +113,7 @@ class QueueImport:
                 schema = Schema({"item": spec.field_types.infer(portion.data, "item", True)})
                 spec.check_schema(schema)
                 self._schemas[portion.stage] = schema
-            check_request(schema, spec, int(sizes.max()), "one group")
+            check_request(schema, spec, 1, int(sizes.max()), "one group")
             columns = flatten(schema.parts["item"], portion.data, (int(sizes.sum()),))
             groups = Groups.of(schema, spec, list(map(as_rows, columns)), sizes)
             groups.versions = portion.versions

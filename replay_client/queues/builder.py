@@ -1,0 +1,93 @@
+"""Items and groups are copied at their calls, and built into columns many at a time."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from replay_common.arrays import as_objects
+from replay_common.chunks import pack_each
+from replay_common.errors import InvalidInputError
+from replay_common.fields import Copier
+from replay_common.groups import (
+    GROUP_OVERHEAD,
+    PART_OVERHEAD,
+    Groups,
+    check_group,
+    check_request,
+    is_compressed,
+)
+from replay_common.nests import count_rows
+from replay_common.schema import Schema
+from replay_common.settings import TableSpec
+
+
+class ItemEntry(list[Any]):
+    """A copy of each field, and then the rows, the priority and the version."""
+
+
+class GroupEntry(ItemEntry):
+    """The same, where each copy has a leading axis."""
+
+
+class GroupBuilder:
+    def __init__(self, schema: Schema, spec: TableSpec, max_bytes: int) -> None:
+        self._schema, self._spec, self._max_bytes = schema, spec, max_bytes
+        self._nest, self._compressed = (
+            schema.parts["item"],
+            [is_compressed(f, spec) for f in schema.fields],
+        )
+        self._copy_item, self._copier = (
+            self._nest.copier(),
+            functools.lru_cache(64)(self._new_copier),
+        )
+        self._group_bytes = GROUP_OVERHEAD + PART_OVERHEAD * (
+            len(schema.fields) + sum(self._compressed)
+        )
+        self._row_bytes = sum(PART_OVERHEAD if f.varies else f.row_bytes for f in schema.fields)
+
+    def copy_item(self, item: Any, priority: float) -> tuple[ItemEntry, int]:
+        """An entry, and the most bytes that it can take on the shard."""
+        self._copy_item(item, entry := ItemEntry())
+        size = self._group_bytes + self._row_bytes
+        for number in self._schema.varying:
+            size += len(entry[number])
+        check_group(self._spec, self._max_bytes, 1, size)
+        entry += 1, priority, 0
+        return entry, size
+
+    def copy_group(self, batch: Any, priority: float, version: int) -> tuple[GroupEntry, int, int]:
+        """The same, with its rows before the bytes."""
+        rows = count_rows(self._nest, batch)
+        self._copier(rows)(batch, entry := GroupEntry())
+        size = self._group_bytes + rows * self._row_bytes
+        for number in self._schema.varying:
+            size += sum(map(len, entry[number]))
+        check_group(self._spec, self._max_bytes, rows, size)
+        entry += rows, priority, version
+        return entry, rows, size
+
+    def _new_copier(self, rows: int) -> Copier:
+        if not rows:
+            raise InvalidInputError("a group needs at least one row")
+        check_request(self._schema, self._spec, 1, rows, "one group")
+        return self._nest.copier((rows,))
+
+    def build(self, entries: Iterable[ItemEntry]) -> Groups:
+        """From entries of one class."""
+        *copies, sizes, priorities, versions = map(list, zip(*entries, strict=True))
+        rows, columns = sum(sizes), {}
+        for number, field in enumerate(self._schema.fields):
+            if self._compressed[number]:
+                columns[number] = as_objects(pack_each(copies[number]))
+            else:
+                column = field.rows(copies[number], rows)
+                columns[number] = column.reshape(-1) if field.varies else column
+        return Groups(
+            self._schema,
+            np.array(sizes, np.int64),
+            columns,
+            np.array(versions, np.int64),
+            np.array(priorities),
+        )
