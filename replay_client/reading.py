@@ -18,7 +18,7 @@ from replay_client.transport.connection import NoAnswerError
 from replay_client.writing.dealer import Dealer
 from replay_common.arrays import Array, Rows, spans
 from replay_common.errors import UnavailableError
-from replay_common.groups import Groups, as_chunks
+from replay_common.groups import Groups
 from replay_common.limits import MIB
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
@@ -128,11 +128,7 @@ def unpacked(page: Groups) -> Iterator[tuple[Groups, list[Rows]]]:
     """Some groups at a time, since a page may swell, with each field's rows uncompressed."""
     for span in spans(page.sizes * page.schema.row_bytes, len(page), _UNPACKED_BYTES):
         groups = page.select(span)
-        columns, cells = list(groups.columns.values()), np.arange(1, groups.rows + 1)
-        for number, field in enumerate(page.schema.fields):
-            if columns[number].dtype == object and not field.varies:
-                [columns[number]] = field.unpack(as_chunks(columns[number]), [cells])
-        yield groups, columns
+        yield groups, list(map(groups.unpacked, groups.columns))
 
 
 def stage_schemas(client: Client[Any], table: str) -> dict[str, Schema | None]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from replay_common import limits
 from replay_common.arrays import Array, Rows, as_objects, sizes_of
-from replay_common.chunks import Chunks, pack_each
+from replay_common.chunks import pack_each
 from replay_common.errors import InvalidInputError
 from replay_common.fields import Field
 from replay_common.schema import Schema
@@ -109,13 +109,16 @@ class Groups:
         """Each field that is there, as users get it, in memory of its own."""
         return list(map(self._decoded, self.columns))
 
-    def _decoded(self, number: int) -> Any:
-        field, column = self.schema.fields[number], self.columns[number]
+    def unpacked(self, number: int) -> Array:
+        """A field's rows, uncompressed."""
+        column = self.columns[number]
         if self.is_by_group(number):
-            column = unpack_each(column.tolist(), self.sizes, field.row_bytes)
-        elif not column.flags.writeable:
-            column = column.copy()
-        return field.decode(column, (len(column),))
+            return unpack_each(column.tolist(), self.sizes, self.schema.fields[number].row_bytes)
+        return column
+
+    def _decoded(self, number: int) -> Any:
+        rows = self.unpacked(number)
+        return self.schema.fields[number].decode(np.require(rows, requirements="W"), (len(rows),))
 
     def check_room(self, spec: TableSpec, max_bytes: int) -> None:
         """Refuses groups that the queue could not hold even if it were empty."""
@@ -144,10 +147,6 @@ def check_request(schema: Schema, spec: TableSpec, groups: int, rows: int, what:
     limits.within(f"rows in {what}", max(rows, groups), limits.MAX_REQUEST_STEPS)
     limits.within(f"bytes in {what}", rows * schema.row_bytes, limits.MAX_GROUP_BYTES)
     limits.within(f"large or varying values in {what}", blobs, limits.MAX_REQUEST_BLOBS)
-
-
-def as_chunks(blobs: Array) -> Chunks:
-    return Chunks(blobs.tolist(), np.zeros(0, np.int64))  # on the wire, no `rows` means one each
 
 
 def column_of(spec: TableSpec, sizes: Array, field: Field, rows: Rows) -> Array:

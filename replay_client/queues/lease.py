@@ -114,7 +114,7 @@ class Lease:
         claims, name = self._link.claims, self._claim.name
         if (response := claims.ack_answer(name)) is None:
             return False
-        if not response.HasField("refusal"):
+        if not response.HasField("refusal") or response.counted:
             self._ending = _Ending.ACKED
         elif response.refusal.code == pb.Refusal.LEASE_LOST:
             self._ending = _Ending.LOST

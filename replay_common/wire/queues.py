@@ -9,7 +9,7 @@ from replay_common.arrays import Array, as_objects
 from replay_common.chunks import check_each
 from replay_common.errors import InvalidInputError
 from replay_common.fields import Field
-from replay_common.groups import Groups, as_chunks, check_request, column_of, is_compressed
+from replay_common.groups import Groups, check_request, column_of, is_compressed
 from replay_common.leases import Ack, Take, checked_take
 from replay_common.priorities import signed_priorities
 from replay_common.schema import Schema
@@ -22,6 +22,7 @@ from replay_common.wire.schemas import read_schema, serialized_schema
 from replay_common.wire.versions import refuse_unknown_fields
 
 _MAX_SCHEMA_BYTES = 2 * limits.MIB  # it is parsed apart from its message, and could swell
+_ONE_EACH = np.zeros(0, np.int64)  # as Chunks.rows
 
 
 def write_groups(place: int, groups: Groups) -> Frame:
@@ -34,7 +35,10 @@ def write_groups(place: int, groups: Groups) -> Frame:
         message.KEYS_FIELD_NUMBER: groups.keys,
         message.DELIVERIES_FIELD_NUMBER: groups.deliveries,
     }
-    sent = {n: as_chunks(c) if c.dtype == object else c for n, c in groups.columns.items()}
+    sent = {
+        number: Chunks(column.tolist(), _ONE_EACH) if column.dtype == object else column
+        for number, column in groups.columns.items()
+    }
     return frame(
         place,
         message,

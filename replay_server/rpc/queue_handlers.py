@@ -82,7 +82,11 @@ class QueueStream:
         return [write_groups(response.GROUPS_FIELD_NUMBER, groups)]
 
     async def _ack(self, message: pb.QueueRequest.Ack, response: pb.QueueResponse) -> None:
-        await self._served.ack(read_ack(message, self._spec), self._sender)
+        ack = read_ack(message, self._spec)
+        try:
+            await self._served.ack(ack, self._sender)
+        finally:
+            response.counted = self._served.queue.last_acks.get(self._sender) == ack.lease
 
     async def _end(self, message: pb.QueueRequest.End, response: pb.QueueResponse) -> None:
         await self._served.end_input()

@@ -70,7 +70,7 @@ class Budget:
             self._queues.append(queue)
 
     def queue_grew(self, queue: Queue) -> None:
-        if queue.spec.name not in self._own:
+        if self._sharing and queue.spec.name not in self._own:
             self._report(list(self._share_out()))
 
     def watch(self, table: TableShard, evicted: Callable[[], None]) -> None:

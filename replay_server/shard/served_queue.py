@@ -24,7 +24,7 @@ from replay_common.views.items import Items
 from replay_server.core.queue.group import Group, joined
 from replay_server.core.queue.queue import Queue
 from replay_server.core.queue.takes import offer, why_waiting
-from replay_server.shard.budget import Budget
+from replay_server.shard.budget import SMALL_BATCH_BYTES, Budget
 from replay_server.shard.lapses import Lapses
 from replay_server.shard.waiting import Waiters, some_wait
 from replay_server.storage.change_log import ChangeLog, DiskError
@@ -237,10 +237,11 @@ class ServedQueue:
     def _columns(self, groups: list[Group], stage: int, take: Take) -> Groups:
         schema = self.queue.stages[stage].schema
         columns = joined(groups, schema, self._chosen(stage, take))
-        size = int(columns.bytes.sum())
-        unpacked = columns.rows * sum(schema.fields[n].row_bytes for n in columns.columns)
-        limits.within("bytes in one take", max(size, unpacked), limits.MAX_BATCH_BYTES)
-        self._budget.check_batch(size)
+        if self.queue.bytes + columns.rows * schema.row_bytes > SMALL_BATCH_BYTES:
+            size = int(columns.bytes.sum())
+            unpacked = columns.rows * sum(schema.fields[n].row_bytes for n in columns.columns)
+            limits.within("bytes in one take", max(size, unpacked), limits.MAX_BATCH_BYTES)
+            self._budget.check_batch(size)
         return columns
 
     # Ending a lease.

@@ -200,7 +200,7 @@ def test_waiting_takes_are_served_in_turn(table, actor, learner):
     actor.flush()
     with raises_naming(ReplayTimeoutError, "behind another take", "needs 3"):
         actor.take(table, timeout=0)
-    assert_names(actor.info(table).waiting[0], "3 workers", table, "1 groups are ready")
+    assert_names(actor.info(table).waiting[0], "3 workers", table, "1 group is ready")
     actor.insert_batch(table, np.arange(1, 6))
     assert [each.result().data.tolist() for each in takes] == [[0, 1, 2], [3], [4, 5]]
 

@@ -69,7 +69,7 @@ class Line:
     def remove(self, keys: Array) -> list[Group]:
         """The groups with these keys, in the line's order. Unless all are here, it raises."""
         groups = self.first(len(keys))
-        if np.array_equal(headers_of(groups)["key"], keys):
+        if headers_of(groups)["key"].tolist() == keys.tolist():
             self._remove_first(len(keys))
             return groups
         # Only after a salvage, which may have lost the records of the groups before them.

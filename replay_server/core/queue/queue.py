@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -29,15 +28,19 @@ class Stage:
         return len(self.ready) + self.leased
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lease:
     stage: int
     groups: list[Group]
     taken: float  # in seconds since 1970
+    headers: Array = field(init=False)
 
-    @functools.cached_property
+    def __post_init__(self) -> None:
+        self.headers = headers_of(self.groups)
+
+    @property
     def first_arrival(self) -> float:
-        return float(headers_of(self.groups)["arrived"].min())
+        return float(self.headers["arrived"].min())
 
 
 @dataclass
@@ -122,8 +125,8 @@ class Queue:
         if name in self.leases:
             raise LookupError("a lease is taken twice")
         groups = self.stages[stage].ready.remove(keys)
-        self.hold(name, Lease(stage, groups, time))
-        headers = headers_of(groups)
+        self.hold(name, lease := Lease(stage, groups, time))
+        headers = lease.headers
         self.counters.redelivered += int(np.count_nonzero(headers["delivery"] > 1))
         if stage == len(self.stages) - 1:
             self.counters.sampled += int(headers["size"].sum())
@@ -138,7 +141,7 @@ class Queue:
 
     def drop_below(self, stage: int, version: int) -> None:
         groups = self.stages[stage].ready.remove_below(version)
-        self._forget(groups)
+        self._forget(headers_of(groups))
         self.counters.dropped += len(groups)
 
     # Acknowledging.
@@ -146,9 +149,7 @@ class Queue:
     def check_ack(self, ack: Ack) -> Schema | None:
         """Raises unless `ack` can be applied. Returns the schema of any rows that it moves on."""
         lease, data = self.leases.get(ack.lease), ack.data
-        if lease is None or not np.array_equal(
-            (headers := headers_of(lease.groups))["key"], ack.keys
-        ):
+        if lease is None or lease.headers["key"].tolist() != ack.keys.tolist():
             raise LeaseLostError(
                 f"this lease on queue {self.spec.name!r} is lost, and the ack changed nothing. "
                 f"Either its client was not heard for lease={self.spec.lease:g} s, and its groups "
@@ -163,7 +164,7 @@ class Queue:
             check_sizes(data.sizes, ack.keep)
             schema = data.schema
         elif data is not None:
-            if not np.array_equal(data.sizes, headers["size"]):
+            if not np.array_equal(data.sizes, lease.headers["size"]):
                 raise InvalidInputError(
                     "sizes must be the lease's own, unless the rows are replaced"
                 )
@@ -184,7 +185,7 @@ class Queue:
                 groups, keys = groups.select(ack.keep), keys[ack.keep]
             moved = self.take_in(lease.stage + 1, groups, keys, time)
             self.stages[lease.stage + 1].ready.add(moved)
-        self._forget(self.close(ack.lease).groups)
+        self._forget(self.close(ack.lease).headers)
         self.counters.dropped += len(ack.keys) - kept
         self.last_acks[sender] = ack.lease
         self.last_acks.move_to_end(sender)
@@ -204,7 +205,6 @@ class Queue:
         self.stages[lease.stage].leased -= len(lease.groups)
         return lease
 
-    def _forget(self, groups: list[Group]) -> None:
-        headers = headers_of(groups)
+    def _forget(self, headers: Array) -> None:
         self.size -= int(headers["size"].sum())
         self.bytes -= int(headers["bytes"].sum())

@@ -41,7 +41,8 @@ def why_waiting(queue: Queue, take: Take) -> str:
             f"leased, which may yet come back"
         )
     else:
-        reason = f"{len(stage.ready):,} groups are ready, and a take needs {needed:,}"
+        ready = "1 group is" if len(stage.ready) == 1 else f"{len(stage.ready):,} groups are"
+        reason = f"{ready} ready, and a take needs {needed:,}"
     others = [
         f"{name!r} has {len(each.ready):,} ready and {each.leased:,} leased"
         for name, each in zip(spec.stages, queue.stages, strict=True)

@@ -44,14 +44,8 @@ def columns_of(groups):
 
 
 @functools.cache
-def _row_bytes(each):
-    one, two = (int(columns_of([[each] * count]).bytes[0]) for count in (1, 2))
-    return two - one, 2 * one - two
-
-
-@functools.cache
 def weigh(rows):
-    return sum(_row_bytes(each)[0] for each in rows) + _row_bytes(rows[0])[1]
+    return int(columns_of([rows]).bytes[0])
 
 
 def _plain(value):

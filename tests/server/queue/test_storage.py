@@ -108,9 +108,9 @@ def test_any_change_to_a_file_is_refused_or_survived(forged):
 def test_a_stored_size_is_not_believed(tmp_path, code):
     with forging(path := lay_out(tmp_path)[code == Code.GROUPS]) as records:
         for parts in [parts for kind, parts in records if kind == code]:
-            message = (pb.QueueRequest if code == Code.ACK else pb.ReadGroupsResponse)()
+            message = pb.QueueRequest()
             message.ParseFromString(bytes(parts[2]))
-            sizes = (message.ack.data if code == Code.ACK else message.groups).sizes
+            sizes = (message.ack.data if code == Code.ACK else message.insert.groups).sizes
             sizes.data = (2**50).to_bytes(8, "little") + sizes.data[8:]
             parts[2] = message.SerializeToString()
     with pytest.raises(ReplayError) as caught:
