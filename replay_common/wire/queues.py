@@ -6,7 +6,7 @@ import numpy as np
 
 from replay_common import limits
 from replay_common.arrays import Array, as_objects
-from replay_common.chunks import check_each
+from replay_common.chunks import Chunks, check_each
 from replay_common.errors import InvalidInputError
 from replay_common.fields import Field
 from replay_common.groups import Groups, check_request, column_of, is_compressed
