@@ -20,6 +20,7 @@ STUDIES = {
     "durability": "the cost of the journal, waits during snapshots, and the speed of a restore",
     "growth": "more shards, actors and steps, larger items, and reading while writing",
     "fields": "ragged items, JPEG pictures, and draws of chosen fields",
+    "views": "streams, offsets and mixtures beside the nearest other view",
     "weights": "a shard's memory and an actor's waits, with a small language model's weights",
     "crowd": "the health check and a newcomer, with a thousand actors connected",
     "queues": "queues beside Valkey and Reverb, and with a million groups waiting or passing",

@@ -20,7 +20,10 @@ from replay_common.errors import (
 from replay_common.ragged import Ragged
 from replay_common.tls import TLS
 from replay_common.views.episodes import Episodes
+from replay_common.views.hindsight import Hindsight
+from replay_common.views.offsets import Offsets
 from replay_common.views.sequences import Sequences
+from replay_common.views.streams import Streams
 from replay_common.views.transitions import Transitions
 
 __all__ = [
@@ -29,10 +32,12 @@ __all__ = [
     "Anneal",
     "Batch",
     "Episodes",
+    "Hindsight",
     "InvalidInputError",
     "Learner",
     "Lease",
     "LeaseLostError",
+    "Offsets",
     "QueueEndedError",
     "Ragged",
     "ReplayError",
@@ -40,6 +45,7 @@ __all__ = [
     "Sequences",
     "ShardInfo",
     "StageInfo",
+    "Streams",
     "TableInfo",
     "Transitions",
     "UnauthorizedError",

@@ -1,7 +1,7 @@
 """What a learner draws."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ class Batch:
     """float64: each item's true chance per draw, over the whole cluster."""
     weights: Any
     """float32: `probabilities ** -beta`, over the batch's largest."""
+    tables = cast(Any, None)  # A field only of a mixture's batch: users unpack the other four.
 
     def to_torch(self, device: Any = "cpu") -> "Batch":
         """A new batch of tensors, with the same nesting and dtypes. Its keys stay in NumPy.
@@ -27,20 +28,30 @@ class Batch:
         """
         from replay_client.integrations.torch import to_torch
 
-        data, *chances = to_torch((self.data, self.probabilities, self.weights), device)
-        return Batch(data, self.keys, *chances)
+        return self._with(*to_torch((self.data, self.probabilities, self.weights), device))
 
     def pin_memory(self) -> "Batch":
         """What a `DataLoader` with `pin_memory=True` calls."""
         from replay_client.integrations.torch import pinned
 
-        data, *chances = pinned((self.data, self.probabilities, self.weights))
-        return Batch(data, self.keys, *chances)
+        return self._with(*pinned((self.data, self.probabilities, self.weights)))
+
+    def _with(self, data: Any, probabilities: Any, weights: Any) -> "Batch":
+        return Batch(data, self.keys, probabilities, weights)
+
+
+@dataclass(frozen=True, eq=False)
+class MixedBatch(Batch):
+    tables: Any
+    """The name of each row's table. It stays in NumPy, as the keys do."""
+
+    def _with(self, data: Any, probabilities: Any, weights: Any) -> Batch:
+        return MixedBatch(data, self.keys, probabilities, weights, self.tables)
 
 
 # Lightning moves a batch to its device by setting the fields of a copy. The class is still declared
 # frozen, since a user's frozen dataclass can inherit from no other kind.
-del Batch.__setattr__
+del Batch.__setattr__, MixedBatch.__setattr__
 
 
 class Anneal:

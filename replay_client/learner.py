@@ -1,22 +1,26 @@
 """The client that draws batches."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from replay_client.batch import Anneal, Batch
 from replay_client.client import Client
-from replay_client.drawing.newest import newest
+from replay_client.drawing.last import last_item
+from replay_client.drawing.mixture import Mixture, checked_shares
 from replay_client.drawing.prefetch import Batches
 from replay_client.drawing.sample_link import SampleLink
 from replay_client.drawing.sampler import Sampler
+from replay_client.drawing.updates import by_table, checked_keys, written_fields
+from replay_client.reading import table_schema
 from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
 from replay_client.session.session import Session
 from replay_client.weights import publish
 from replay_common import limits
-from replay_common.arrays import as_array
+from replay_common.arrays import Array
 from replay_common.errors import InvalidInputError
 from replay_common.priorities import checked_priorities
 from replay_common.tls import TLS
@@ -45,31 +49,35 @@ class Learner(Client[SampleLink]):
 
     def sample(
         self,
-        table: str,
+        table: str | Mapping[str, float],
         batch_size: int,
         *,
         view: View | None = None,
         fields: Iterable[str] | None = None,
+        newest: int | None = None,
         beta: float | Anneal = 0.4,
         replace: bool = True,
         timeout: float | None = None,
     ) -> Batch:
         """One batch, which reflects every update that this learner has made.
 
-        `fields` names the parts of its data to bring, by paths such as "obs.camera".
+        `table` may be a mixture, such as `{"demos": 0.5, "online": 0.5}`. `fields` names the parts
+        of the data to bring, by paths such as "obs.camera". `newest` draws only among so many of
+        the newest steps.
         """
         deadline, beta = self._session.deadline(timeout), _checked_beta(beta)
-        sampler = self._sampler(table, batch_size, view, fields, replace, deadline)
-        return sampler.draw(1, deadline)[0].weighted(beta)
+        sampler = self._sampler(table, batch_size, view, fields, newest, replace, deadline)
+        return sampler.draw(1, deadline)[0].finish(beta)
 
     def batches(
         self,
-        table: str,
+        table: str | Mapping[str, float],
         batch_size: int,
         *,
         prefetch: int = 4,
         view: View | None = None,
         fields: Iterable[str] | None = None,
+        newest: int | None = None,
         beta: float | Anneal = 0.4,
         replace: bool = True,
         timeout: float | None = None,
@@ -77,30 +85,44 @@ class Learner(Client[SampleLink]):
         """Endless batches, never more than `prefetch` ahead. `timeout` is for each one."""
         deadline, beta = self._session.deadline(timeout), _checked_beta(beta)
         prefetch = limits.whole_number("prefetch", prefetch, 1)
-        sampler = self._sampler(table, batch_size, view, fields, replace, deadline)
+        sampler = self._sampler(table, batch_size, view, fields, newest, replace, deadline)
         return Batches(self, sampler, beta, prefetch, timeout)
 
-    def update_priorities(self, table: str, keys: Any, priorities: Any) -> None:
-        """Checks at once, and sends in the background. Of repeated keys the last wins."""
-        link = self._link(table)
-        given = as_array(keys, "keys")
-        if given.ndim != 1 or (given.dtype.kind not in "iu" and given.size):
-            raise InvalidInputError(
-                f"keys: expected a batch's int64 keys, along one axis; "
-                f"got {given.dtype} of shape {given.shape}"
-            )
-        if given.dtype.itemsize < 8 and given.size:
-            raise InvalidInputError(
-                f"keys: expected int64, got {given.dtype}, which has cut them short "
-                f"(as JAX does): keep batch.keys in NumPy"
-            )
-        magnitudes = checked_priorities(priorities, len(given), "keys", link.spec.max_priority)
-        link.update(given.astype(np.int64), magnitudes)
+    def update_priorities(self, table: str | Any, keys: Any, priorities: Any) -> None:
+        """Checks at once, and sends in the background. Of repeated keys the last wins.
+
+        `table` may be a mixture's `batch.tables`.
+        """
+        keys = checked_keys(keys, one_axis=True)
+        links = [(self._link(name), rows) for name, rows in by_table(table, keys).items()]
+        most = min((link.spec.max_priority for link, _ in links), default=math.inf)
+        magnitudes = checked_priorities(priorities, len(keys), "keys", most)
+        for link, rows in links:
+            link.update(keys[rows], {None: magnitudes[rows]})
+
+    def update(self, table: str | Any, keys: Any, data: Any) -> None:
+        """Writes back any of a table's `mutable` fields, as `update_priorities` does priorities.
+
+        `data` is nested as it was written, and leads with the shape of `keys`. A key of -1 is
+        skipped.
+        """
+        keys = checked_keys(keys, one_axis=False)
+        updates: list[tuple[SampleLink, Array, dict[int | None, Array]]] = []
+        for name, rows in by_table(table, keys).items():
+            link = self._link(name)
+            if not (schema := link.drawn_schema or table_schema(self, name)):
+                raise InvalidInputError(f"table {name!r} has had no insert, so it has no such keys")
+            fields = written_fields(link.spec, schema, data, keys.shape)
+            chosen = np.zeros(keys.shape, bool)
+            chosen[rows] = keys[rows] != -1
+            updates.append((link, keys[chosen], {n: each[chosen] for n, each in fields.items()}))
+        for link, some, values in updates:  # now that all are checked
+            link.update(some, values)
 
     def last(self, table: str, timeout: float | None = None) -> Any:
         """The newest item or one-step transition, without a batch axis. It is not a draw."""
         deadline = self._session.deadline(timeout)
-        return newest(self._session.cluster(deadline), table, deadline)
+        return last_item(self._session.cluster(deadline), table, deadline)
 
     def publish(self, weights: Any) -> int:
         """Makes nested arrays, such as a `state_dict`, what `Actor.weights` gives.
@@ -113,17 +135,26 @@ class Learner(Client[SampleLink]):
 
     def _sampler(
         self,
-        table: str,
+        table: str | Mapping[str, float],
         batch_size: int,
         view: View | None,
         fields: Iterable[str] | None,
+        newest: int | None,
         replace: bool,
         deadline: Deadline,
-    ) -> Sampler:
-        batch_size = limits.whole_number("batch_size", batch_size, 1)
-        return Sampler(
-            self._link(table, deadline), batch_size, view, not replace, checked_paths(fields)
-        )
+    ) -> Sampler | Mixture:
+        batch_size, paths = limits.whole_number("batch_size", batch_size, 1), checked_paths(fields)
+        steps = 0 if newest is None else limits.whole_number("newest", newest, 1, 2**63)
+
+        def sampler(name: str, rows: int) -> Sampler:
+            return Sampler(self._link(name, deadline), rows, view, not replace, paths, steps)
+
+        if not isinstance(table, Mapping):
+            return sampler(table, batch_size)
+        for name in table:  # a misspelt name is refused even while its share is 0
+            self._link(name, deadline)
+        limits.within("steps in one batch", batch_size, limits.MAX_BATCH_STEPS)
+        return Mixture(checked_shares(table), batch_size, sampler)
 
     def _new_link(self, session: Session, cluster: Cluster, table: str) -> SampleLink:
         return SampleLink(session, cluster, table, self._seed)

@@ -22,11 +22,11 @@ class Shortfall:
     lacks_data: bool  # or else it waits for the ratio
 
 
-def check_draw(spec: TableSpec, view: object, count: int, distinct: bool) -> None:
+def check_draw(spec: TableSpec, view: object, count: int, distinct: bool, newest: int) -> None:
     """Refuses a draw that no data could ever meet."""
     if view is not None and not isinstance(view, View):
         raise InvalidInputError(
-            f"view must be one such as Transitions(...), Sequences(...) or Episodes(...); "
+            f"view must be one such as Transitions(...), Sequences(...) or Offsets(...); "
             f"got {view!r}"
         )
     span = 1 if view is None else view.window.span
@@ -40,6 +40,20 @@ def check_draw(spec: TableSpec, view: object, count: int, distinct: bool) -> Non
         raise InvalidInputError(
             f"table {spec.name!r} is prioritized and refuses replace=False, "
             f"under which its probabilities would not hold"
+        )
+    if distinct and 0 < newest < count:
+        raise InvalidInputError(
+            f"newest={newest:,} is too few for {count:,} draws with replace=False"
+        )
+    if (
+        view is not None
+        and view.window.inside
+        and newest > 0
+        and spec.share(0, newest) < view.window.ahead
+    ):
+        raise InvalidInputError(
+            f"{view} needs {view.window.ahead:,} steps from the drawn one on, but a shard's share "
+            f"of newest={newest:,} is {spec.share(0, newest):,}: raise that"
         )
     if distinct and count > spec.capacity:
         raise InvalidInputError(

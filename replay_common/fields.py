@@ -48,6 +48,10 @@ class Field:
     def is_reward(self) -> bool:
         return is_reward(self.path)
 
+    def is_like(self, other: "Field") -> bool:
+        """Whether the other's rows can be decoded as this one's."""
+        return (type(self), self.dtype, self.shape) == (type(other), other.dtype, other.shape)
+
     def count_rows(self, value: Any) -> int:
         """The length of a value's leading axis."""
         if not (shape := as_array(value, self.path).shape):

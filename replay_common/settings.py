@@ -12,6 +12,7 @@ from replay_common.errors import InvalidInputError
 from replay_common.field_types import FieldTypes
 from replay_common.fields import Field
 from replay_common.kinds import TRAITS, Traits
+from replay_common.paths import check_paths, dotted, is_named
 from replay_common.priorities import max_priority
 from replay_common.ratio import Ratio
 from replay_common.schema import Schema
@@ -34,6 +35,7 @@ class TableSpec:
     ragged: tuple[str, ...] = ()
     jpeg: tuple[str, ...] = ()
     jpeg_quality: int = 0  # 0 without `jpeg`
+    mutable: tuple[str, ...] = ()
     # Only a queue has the rest.
     stages: tuple[str, ...] = ()
     max_started: int = 0  # 0 for no limit
@@ -66,11 +68,11 @@ class TableSpec:
         home = sum(self.name.encode()) % self.shards
         return range(home, home + 1) if self.stages else range(self.shards)
 
-    def share(self, shard: int) -> int:
-        """A shard's part of the capacity."""
+    def share(self, shard: int, steps: int = 0) -> int:
+        """A shard's part of the capacity, or of so many steps."""
         if shard not in self.holders:
             return 0
-        each, extra = divmod(self.capacity, len(self.holders))
+        each, extra = divmod(steps or self.capacity, len(self.holders))
         return each + (shard < extra)
 
     def stage_number(self, name: object) -> int:
@@ -92,7 +94,26 @@ class TableSpec:
     def codec(self, field: Field) -> Codec:
         return codec_for(field, self.compression)
 
+    def is_mutable(self, field: Field) -> bool:
+        return bool(self.mutable) and is_named(dotted(field.path), self.mutable)
+
+    def check_mutable(self, field: Field) -> None:
+        if not self.is_mutable(field):
+            raise InvalidInputError(
+                f"{field.path} can't be written back, since table {self.name!r} has "
+                f"mutable={list(self.mutable)}: add {dotted(field.path)!r} to that"
+            )
+
     def check_schema(self, schema: Schema) -> None:
+        if self.mutable:
+            names = [dotted(field.path) for field in schema.fields]
+            check_paths(f"table {self.name!r}: mutable", self.mutable, names)
+        for field in schema.fields:
+            if field.varies and self.is_mutable(field):
+                raise InvalidInputError(
+                    f"table {self.name!r} has mutable={list(self.mutable)}, which names {field}, "
+                    f"but only fields of a fixed size can be written back"
+                )
         if len(self.stages) < 2:  # or a path may be meant for another stage
             self.field_types.check_paths(self.name, schema.fields)
         self.field_types.check(self.name, schema)

@@ -40,7 +40,7 @@ _Paths = Annotated[tuple[str, ...], Field(max_length=limits.MAX_FIELDS)]
 _Name = Annotated[str, Field(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
 _Stages = Annotated[tuple[_Name, ...], Field(min_length=1, max_length=limits.MAX_STAGES)]
 _QUEUE_SETTINGS = ("stages", "max_started", "lease", "order")
-_DRAW_SETTINGS = ("min_size", "samples_per_insert", "alpha", "epsilon")
+_DRAW_SETTINGS = ("min_size", "samples_per_insert", "alpha", "epsilon", "mutable")
 _ONLY_STAGE = "default"  # its name, in a queue that names none
 
 
@@ -65,6 +65,7 @@ class Table(BaseModel):
     ragged: _Paths = ()
     jpeg: _Paths = ()
     jpeg_quality: Annotated[int, Field(ge=1, le=100), _Number] = 90
+    mutable: _Paths = ()
     stages: _Stages | None = None
     max_started: Annotated[int | None, Field(ge=1, le=2**53), _Number] = None
     lease: Annotated[float, Field(ge=0.1, le=1e9), _Number] = 30

@@ -1,85 +1,26 @@
 """Ragged fields beside fixed ones, JPEG beside its decoder alone, and draws of chosen fields."""
 
-import itertools
-import statistics
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import simplejpeg
 
 from benchmarks.checks import WrongResultError, check_count, check_equal
-from benchmarks.markdown import figure, table
-from benchmarks.meter import Meter, Span
+from benchmarks.markdown import figure
 from benchmarks.studies import Part
+from benchmarks.studies.racing import BATCH, FULL, Scale, ratio, serving, spans_table
 from benchmarks.tapes import Array
 from benchmarks.targets import Target
-from replay_client import Actor, Learner
-from replay_server import Server, Table
+from replay_server import Table
 
-BATCH = 256
 ROLLOUT = ("tokens", "logprobs")
 MEAN_LENGTH, SIGMA = 1_000, 0.5  # of the log-normal lengths
 ENTRY_BYTES = 8  # a token and its log-probability
 CAMERAS, SIDE, QUALITY = ("front", "wrist"), 128, 90
 
-Turn = Callable[[float], Span]  # works for so many seconds
 
-
-@dataclass(frozen=True)
-class Scale:
-    rounds: int = 5
-    seconds: float = 0.6
-    batches: int = 64  # in a table that is timed
-    memory_batches: int = 400
-
-
-class Bench(NamedTuple):
-    actor: Actor
-    learner: Learner
-    meter: Meter
-    scale: Scale
-
-    def repeating(self, work: Callable[[], int]) -> Turn:
-        return partial(self.meter.time, work, self.actor.flush)
-
-    def writing(self, name: str, batches: list[dict[str, Any]]) -> Turn:
-        cycle = itertools.cycle(batches)
-
-        def write() -> int:
-            self.actor.insert_batch(name, next(cycle))
-            return BATCH
-
-        def turn(seconds: float) -> Span:
-            before = self.actor.info(name).inserted
-            span = self.repeating(write)(seconds)
-            check_count(before + span.items, self.actor.info(name).inserted)
-            return span
-
-        return turn
-
-    def drawing(self, name: str, fields: list[str] | None = None) -> Turn:
-        def turn(seconds: float) -> Span:
-            batches: Any = self.learner.batches(name, BATCH, fields=fields)
-            with closing(batches):
-                return self.repeating(lambda: len(next(batches).keys))(seconds)
-
-        return turn
-
-    def race(self, turns: Mapping[str, Turn]) -> dict[str, list[Span]]:
-        """The order alternates, so that a noisy machine treats all alike."""
-        spans: dict[str, list[Span]] = {name: [] for name in turns}
-        for number in range(self.scale.rounds):
-            for name in list(turns)[:: -1 if number % 2 else 1]:
-                self.meter.wait_until_idle()
-                spans[name].append(turns[name](self.scale.seconds))
-        return spans
-
-
-def run(scale: Scale = Scale()) -> Iterator[Part]:
+def run(scale: Scale = FULL) -> Iterator[Part]:
     for study in (_ragged_speed, _ragged_memory, _pictures, _chosen_field):
         yield from study(scale)
 
@@ -97,7 +38,7 @@ def _ragged_speed(scale: Scale) -> Iterator[Part]:
         Table("fixed", capacity=capacity),
         Table("fixed-uncompressed", capacity=capacity, compression="none"),
     ]
-    with _serving(tables, scale) as bench:
+    with serving(tables, scale) as bench:
         for name, batches in written.items():
             for batch in batches:
                 bench.actor.insert_batch(name, batch)
@@ -107,14 +48,14 @@ def _ragged_speed(scale: Scale) -> Iterator[Part]:
         for name, batches in written.items():
             _check_rollouts(bench.learner.sample(name, BATCH).data, batches)
     for job, spans in (("written", writes), ("drawn", draws)):
-        yield _spans_table(f"Items of {figure(mean * ENTRY_BYTES / 1e3)} kB, {job}", spans)
-        yield [_ratio(f"Ragged items {job}, over the faster of the fixed", spans, least=0.7)]
+        yield spans_table(f"Items of {figure(mean * ENTRY_BYTES / 1e3)} kB, {job}", spans)
+        yield [ratio(f"Ragged items {job}, over the faster of the fixed", spans, least=0.7)]
 
 
 def _ragged_memory(scale: Scale) -> Iterator[Part]:
     random = np.random.default_rng(1)
     lengths = _lengths(random, scale.memory_batches)
-    with _serving([Table("ragged", capacity=lengths.size, ragged=ROLLOUT)], scale) as bench:
+    with serving([Table("ragged", capacity=lengths.size, ragged=ROLLOUT)], scale) as bench:
         bench.meter.wait_until_idle()
         before = bench.meter.resident_bytes()
         for each in lengths:
@@ -150,7 +91,7 @@ def _pictures(scale: Scale) -> Iterator[Part]:
             simplejpeg.decode_jpeg(blob, "RGB", buffer=picture)
         return BATCH
 
-    with _serving([Table("jpeg", jpeg=CAMERAS, jpeg_quality=QUALITY)], scale) as bench:
+    with serving([Table("jpeg", jpeg=CAMERAS, jpeg_quality=QUALITY)], scale) as bench:
         for items in np.arange(count).reshape(-1, BATCH):
             cameras = dict(zip(CAMERAS, pictures(items).swapaxes(0, 1), strict=True))
             bench.actor.insert_batch("jpeg", {"number": items, **cameras})
@@ -162,33 +103,27 @@ def _pictures(scale: Scale) -> Iterator[Part]:
         data = bench.learner.sample("jpeg", BATCH).data
     decode(encoded(data["number"]))
     check_equal(data, {name: room[n :: len(CAMERAS)] for n, name in enumerate(CAMERAS)})
-    yield _spans_table(f"Two JPEGs of {figure(np.mean(list(map(len, blobs))) / 1e3)} kB", spans)
-    yield [_ratio("JPEG batches, over simplejpeg alone on one thread", spans, least=1.2)]
+    yield spans_table(f"Two JPEGs of {figure(np.mean(list(map(len, blobs))) / 1e3)} kB", spans)
+    yield [ratio("JPEG batches, over simplejpeg alone on one thread", spans, least=1.2)]
 
 
 def _chosen_field(scale: Scale) -> Iterator[Part]:
     random = np.random.default_rng(3)
     states = random.random((scale.batches, BATCH, 17), np.float32)
     states[..., 0] = np.arange(scale.batches * BATCH).reshape(-1, BATCH)
-    with _serving([Table("large", ragged=ROLLOUT), Table("small")], scale) as bench:
+    with serving([Table("large", ragged=ROLLOUT), Table("small")], scale) as bench:
         for state, lengths in zip(states, _lengths(random, scale.batches), strict=True):
             frames = random.integers(256, size=(BATCH, 84, 84), dtype=np.uint8)
             rest = {"frame": frames, **_rollouts(random, lengths)}
             bench.actor.insert_batch("large", {"state": state, **rest})
             bench.actor.insert_batch("small", {"state": state})
         bench.actor.flush()
-        chosen, only = bench.drawing("large", ["state"]), bench.drawing("small")
+        chosen, only = bench.drawing("large", fields=["state"]), bench.drawing("small")
         spans = bench.race({"chosen with `fields=`": chosen, "the table's only field": only})
         data = bench.learner.sample("large", BATCH, fields=["state"]).data
     check_equal(data, {"state": states.reshape(-1, 17)[data["state"][:, 0].astype(int)]})
-    yield _spans_table("A field of 68 bytes, drawn", spans)
-    yield [_ratio("A small field chosen from 15 kB, over a table of it alone", spans, least=0.8)]
-
-
-@contextmanager
-def _serving(tables: list[Table], scale: Scale) -> Iterator[Bench]:
-    with Server(tables) as server, Actor(server.address) as actor, Learner(server.address) as each:
-        yield Bench(actor, each, Meter(), scale)
+    yield spans_table("A field of 68 bytes, drawn", spans)
+    yield [ratio("A small field chosen from 15 kB, over a table of it alone", spans, least=0.8)]
 
 
 def _lengths(random: np.random.Generator, batches: int) -> Array:
@@ -226,25 +161,3 @@ def _scene(random: np.random.Generator) -> Array:
         colours = random.normal(0, contrast, (side // patch, side // patch, 3))
         scene += colours.repeat(patch, 0).repeat(patch, 1)
     return scene.clip(0, 255).astype(np.uint8)
-
-
-def _median(spans: list[Span], of: str) -> float:
-    return float(statistics.median(getattr(span, of) for span in spans))
-
-
-def _spans_table(title: str, spans: Mapping[str, list[Span]]) -> str:
-    columns = {
-        "rate": "Items a second",
-        "client_us": "Client µs an item",
-        "server_us": "Server µs an item",
-    }
-    rows = ([name, *(figure(_median(spans[name], of)) for of in columns)] for name in spans)
-    return table([title, *columns.values()], rows)
-
-
-def _ratio(what: str, spans: Mapping[str, list[Span]], least: float) -> Target:
-    """The first entry's rate, over the best of the others'."""
-    ours, *others = (_median(each, "rate") for each in spans.values())
-    ratio = ours / max(others)
-    measured = f"{figure(ratio)} ({figure(ours)}/s and {figure(max(others))}/s)"
-    return Target(what, measured, f"at least {least}", ratio >= least)

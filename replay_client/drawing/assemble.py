@@ -1,80 +1,118 @@
 """Turns the shards' parts into batches, nested as the data went in."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay_client.batch import Anneal, Batch
+from replay_client.batch import Anneal, Batch, MixedBatch
 from replay_common.arrays import Array, picked
 from replay_common.chunks import Chunks
 from replay_common.drawn import Drawn, Label
 from replay_common.errors import ReplayError
-from replay_common.nests import Branch, unflatten
+from replay_common.nests import unflatten
 from replay_common.views.choice import Choice, only
 
+Values = dict[Label, Any]  # the outputs as users get them, before they are nested
+Complete = Callable[[Values, Choice], None]  # a view's `Completion`, with its source of chance
 
-class Unweighted(NamedTuple):
-    """A batch without its weights. They come last, so that an `Anneal` counts only the batches
-    that the user gets.
+
+class Round(NamedTuple):
+    """What shards drew for one or more batches."""
+
+    parts: list[Drawn]
+    order: Array | None  # picks the draws from the parts end to end; None for all as they stand
+    choice: Choice
+    batches: int
+
+
+class Mix(NamedTuple):
+    names: Array  # of the tables
+    sources: Array  # [batches, rows]: the number of each row's table
+
+
+class Unfinished(NamedTuple):
+    """A batch without what is done in the user's thread: so an `Anneal` counts only the batches
+    that the user gets, and the user's own functions need not be safe for threads.
     """
 
-    data: Any
+    values: Values
+    choice: Choice
+    complete: Complete | None
     keys: Array
     probabilities: Array
     log_weights: Array | None  # for a beta of 1; None if all weights are 1
+    tables: Array | None
 
-    def weighted(self, beta: float | Anneal) -> Batch:
+    def finish(self, beta: float | Anneal) -> Batch:
+        if self.complete:
+            self.complete(self.values, self.choice)
         exponent = beta._advance() if isinstance(beta, Anneal) else beta
         if self.log_weights is None:
             weights = np.ones(len(self.keys), np.float32)
         else:
             weights = np.exp(self.log_weights * exponent).astype(np.float32)
-        return Batch(self.data, self.keys, self.probabilities, weights)
+        parts = nested(self.values, self.choice), self.keys, self.probabilities, weights
+        return Batch(*parts) if self.tables is None else MixedBatch(*parts, self.tables)
 
 
-def assemble(
-    parts: list[Drawn], order: Array | None, choice: Choice, batches: int
-) -> list[Unweighted]:
-    """`order` picks the draws from the parts end to end, or is None for all as they stand.
-
-    The results share no memory.
-    """
+def assemble(fetched: Round, complete: Complete | None, mix: Mix | None = None) -> list[Unfinished]:
+    """The results share no memory."""
+    parts, order, choice, batches = fetched
     drawn = _concatenate(parts)
     choice.view.check_batch(drawn, choice.step)
-    drawn.outputs = only(choice.view.arrange(drawn.outputs, order), choice.labels)
+    drawn.outputs = choice.view.arrange(drawn.outputs, order)
+    if complete is None:  # which may need more than the user asked for
+        drawn.outputs = only(drawn.outputs, choice.labels)
     keys = picked(drawn.keys, order).reshape(batches, -1)
     probabilities = picked(drawn.probabilities, order).reshape(batches, -1)
-    ratios = np.minimum.reduce(probabilities, 1, keepdims=True) / probabilities
+    ratios = _least(probabilities, mix) / probabilities
     log_weights = [None] * batches if ratios.min() == 1 else np.log(ratios)
-    data = nested(drawn, choice, batches)
-    return list(map(Unweighted, data, keys, probabilities, log_weights))
+    tables = [None] * batches if mix is None else mix.names.take(mix.sources)
+    decoded = _decoded(drawn, batches)
+    values = [dict(zip(decoded, each, strict=True)) for each in zip(*decoded.values(), strict=True)]
+    rest = zip(keys, probabilities, log_weights, tables, strict=True)
+    return [Unfinished(v, choice, complete, *each) for v, each in zip(values, rest, strict=True)]
 
 
-def nested(drawn: Drawn, choice: Choice, batches: int | None) -> list[Any]:
-    """The data of each batch; or with None, of the only draw, without a batch axis."""
+def only_draw(drawn: Drawn, choice: Choice) -> Any:
+    """Its data, without a batch axis."""
+    values, fields = _decoded(drawn, 1), drawn.schema.fields
+    for (name, number), [batch] in values.items():
+        values[name, number] = (
+            batch[0, ...].copy() if number is None else fields[number].only(batch)
+        )
+    return nested(values, choice)
+
+
+def nested(values: Values, choice: Choice) -> Any:
+    data: dict[str, Any] = {}
+    for name in dict.fromkeys([*choice.fieldless, *(name for name, _ in values)]):
+        if name in choice.nests:
+            data[name] = unflatten(choice.nests[name], map(values.__getitem__, choice.leaves[name]))
+        elif "." in name:  # a computed output with a key of its own, such as "mask.action"
+            outer, _, inner = name.partition(".")
+            data.setdefault(outer, {})[inner] = values[name, None]
+        else:
+            data[name] = values[name, None]
+    return data if choice.schema.episodic else data["item"]
+
+
+def _least(probabilities: Array, mix: Mix | None) -> Array:
+    """The least probability in each row's batch, among the rows of its own table."""
+    if mix is None:
+        least: Array = np.minimum.reduce(probabilities, 1, keepdims=True)
+        return least
+    each = [np.where(mix.sources == n, probabilities, np.inf).min(1) for n in range(len(mix.names))]
+    return np.take_along_axis(np.transpose(each), mix.sources, 1)
+
+
+def _decoded(drawn: Drawn, batches: int) -> Values:
+    """With a first axis for the batches."""
     drawn.unpack()
-    nests, fields = choice.nests, drawn.schema.fields
-    columns: dict[str, list[Any]] = {name: [] for name in choice.fieldless}
-    for (name, number), values in _decoded(drawn, batches).items():
-        if batches is None:
-            values = [values[0, ...].copy() if number is None else fields[number].only(values)]
-        columns.setdefault(name, []).append(values)
-    data = {
-        name: [unflatten(nest, (each[n] for each in arrays)) for n in range(batches or 1)]
-        if isinstance(nest := nests.get(name), Branch)
-        else arrays[0]
-        for name, arrays in columns.items()
-    }
-    if not drawn.schema.episodic:
-        return list(data["item"])
-    return [{name: each[n] for name, each in data.items()} for n in range(batches or 1)]
-
-
-def _decoded(drawn: Drawn, batches: int | None) -> dict[Label, Any]:
-    """The outputs as users get them, with a first axis for the batches if there are any."""
     outputs, decoded = drawn.outputs, dict.fromkeys(drawn.outputs)
     for (name, number), rows in outputs.items():
-        lead = (len(rows),) if batches is None else (batches, len(rows) // batches)
+        lead = (batches, len(rows) // batches)
         if number is None:
             decoded[name, None] = rows.reshape(lead + rows.shape[1:])
             continue
@@ -93,8 +131,11 @@ def _concatenate(parts: list[Drawn]) -> Drawn:
         return first
     if any(part.schema is not first.schema and part.schema != first.schema for part in parts):
         raise ReplayError("the shards disagree on the table's schema: restart them together")
+    chunked = set(first.chunks).intersection(*(part.chunks for part in parts))
+    for part in parts:  # one table of a mixture may compress what another doesn't
+        part.unpack(part.chunks.keys() - chunked)
     chunks = {}
-    for number in first.chunks:
+    for number in chunked:
         offset = 0
         for part in parts:
             for label, rows in part.outputs.items():

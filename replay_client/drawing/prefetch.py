@@ -7,7 +7,8 @@ import weakref
 from typing import Self
 
 from replay_client.batch import Anneal, Batch
-from replay_client.drawing.assemble import Unweighted
+from replay_client.drawing.assemble import Unfinished
+from replay_client.drawing.mixture import Mixture
 from replay_client.drawing.sampler import Sampler
 from replay_client.session.deadline import Deadline
 from replay_client.session.interrupts import Notifier
@@ -19,7 +20,7 @@ class Batches:
     def __init__(
         self,
         learner: object,
-        sampler: Sampler,
+        sampler: Sampler | Mixture,
         beta: float | Anneal,
         prefetch: int,
         timeout: float | None,
@@ -33,7 +34,7 @@ class Batches:
         return self
 
     def __next__(self) -> Batch:
-        return self._fetcher.take(self._timeout).weighted(self._beta)
+        return self._fetcher.take(self._timeout).finish(self._beta)
 
     def close(self) -> None:
         self._fetcher.stop()
@@ -45,16 +46,17 @@ class _Fetcher:
     Two threads take turns, so that the shards draw one round while the other is unpacked.
     """
 
-    def __init__(self, sampler: Sampler, prefetch: int) -> None:
-        self._sampler, self._session = sampler, sampler.link.session
+    def __init__(self, sampler: Sampler | Mixture, prefetch: int) -> None:
+        self._sampler, links = sampler, sampler.links
+        self._session, self._cluster = links[0].session, links[0].cluster
         # Under a ratio, each round is judged by the counts that the one before it left.
-        self._wanted_threads = 1 if sampler.link.spec.ratio else min(prefetch, 2)
-        # A round costs a message for each shard, so with more shards it has more of the batches.
-        shards = len(sampler.link.cluster.shards)
-        self._longest_round = max(prefetch - math.ceil(prefetch / max(shards, 2)), 1)
+        self._wanted_threads = 1 if any(link.spec.ratio for link in links) else min(prefetch, 2)
+        # A round costs a message for each shard and table, so with more it has more of the batches.
+        messages = len(self._cluster.shards) * len(links)
+        self._longest_round = max(prefetch - math.ceil(prefetch / max(messages, 2)), 1)
         self._prefetch, self._round = prefetch, 1
         self._threads = self._asked = 0  # `_asked` counts the batches that are on their way
-        self._ready: collections.deque[Unweighted] = collections.deque()
+        self._ready: collections.deque[Unfinished] = collections.deque()
         self._error: Exception | None = None
         self._deadline: Deadline | None = None  # of the latest round, for its reason
         # The learner's thread never takes this lock, since a Ctrl-C could leave it held.
@@ -67,7 +69,7 @@ class _Fetcher:
         self._arrived.notify()
         self._taken.notify()
 
-    def take(self, timeout: float | None) -> Unweighted:
+    def take(self, timeout: float | None) -> Unfinished:
         self._session.check()
         deadline = None
         while not self._stopped:
@@ -92,7 +94,7 @@ class _Fetcher:
             self._session.worker.run(self._start_threads)
         self._arrived.wait(has_news, deadline.interval)
         if not has_news():
-            deadline.check_silent(self._sampler.link.cluster.shards)
+            deadline.check_silent(self._cluster.shards)
             reason = self._deadline.reason if self._deadline else ""
             deadline.check(reason or "no answer yet from the server", answer_due=not reason)
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -16,12 +16,14 @@ from replay_client.session.shard import log
 from replay_client.session.stream import Request, Stream, refusal_error
 from replay_common import limits
 from replay_common.arrays import Array
+from replay_common.schema import Schema
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.inserts import write_updates
 
-_UPDATES_PER_REQUEST = 1 << 17
+_REQUEST_BYTES = 2 * limits.MIB  # of updates
 _UPDATE_LINGER = 0.04  # seconds that updates wait for a draw to go with
 
+_Update = tuple[Array, dict[int | None, Array]]  # keys, and values as `write_updates` takes them
 _Answers = queue.SimpleQueue[tuple[int, pb.SampleResponse | None]]  # with the shard's index
 
 
@@ -29,7 +31,8 @@ class SampleLink(TableLink):
     def __init__(self, session: Session, cluster: Cluster, table: str, seed: int | None) -> None:
         super().__init__(session, cluster, table)
         self.rng = np.random.default_rng(None if seed is None else [seed, *table.encode()])
-        self._waiting_updates, self._updates_since = 0, 0.0  # these only tell when to send
+        self.drawn_schema = Schema({})  # as the last draw showed it
+        self._waiting_bytes, self._updates_since = 0, 0.0  # these only tell when to send
         self._warned: set[str] = set()
         opening = pb.SampleRequest(open=pb.SampleRequest.Open(table=table))
         self.streams = [
@@ -39,21 +42,20 @@ class SampleLink(TableLink):
     def _refused(self, refusal: pb.Refusal) -> None:
         self.session.report(refusal_error(refusal, "an update was refused: "))
 
-    def update(self, keys: Array, priorities: Array) -> None:
+    def update(self, keys: Array, values: dict[int | None, Array]) -> None:
         """The updates go with the next draw, or by themselves if none comes soon."""
-        for start in range(0, len(keys), _UPDATES_PER_REQUEST):
+        for piece in _pieces(keys, values):
             for stream in self.streams:
                 if not stream.has_room():
                     _wait(stream, stream.has_room, self.session.deadline())
-            piece = slice(start, start + _UPDATES_PER_REQUEST)
-            self._unsent.append(entry := (keys[piece], priorities[piece]))
+            self._unsent.append(piece)
             if self._closed:
-                self._refuse_if_late(entry)
-            if not self._waiting_updates:
+                self._refuse_if_late(piece)
+            if not self._waiting_bytes:
                 self._updates_since = time.monotonic()
                 self._worker.wake()
-            self._waiting_updates += len(entry[0])
-            if self._waiting_updates >= _UPDATES_PER_REQUEST:
+            self._waiting_bytes += _size(*piece)
+            if self._waiting_bytes >= _REQUEST_BYTES:
                 self._worker.run(lambda: self._send({}, None))
 
     def ask(self, draws: dict[int, bytes], deadline: Deadline) -> dict[int, pb.SampleResponse]:
@@ -85,8 +87,11 @@ class SampleLink(TableLink):
     def _send(
         self, draws: dict[int, bytes], answers: _Answers | None, closing: bool = False
     ) -> None:
-        self._waiting_updates = 0
-        updates = self._update_requests(self._take_unsent(closing))
+        self._waiting_bytes = 0
+        updates: dict[int, list[Request]] = {}
+        for _, alike in itertools.groupby(self._take_unsent(closing), lambda each: each[1].keys()):
+            for index, request in self._update_requests(*_joined(list(alike))):
+                updates.setdefault(index, []).append(request)
         for index in updates.keys() | draws.keys():
             *earlier, last = updates.get(index) or [Request(b"", b"", 0)]
             if answers is not None and index in draws:
@@ -96,28 +101,21 @@ class SampleLink(TableLink):
             for request in (*earlier, last):
                 self.streams[index].send(request)
 
-    def _update_requests(self, taken: list[tuple[Array, Array]]) -> dict[int, list[Request]]:
-        """Each shard's requests: one, unless many threads updated at once."""
-        if not taken:
-            return {}
-        keys, priorities = (
-            taken[0] if len(taken) == 1 else map(np.concatenate, zip(*taken, strict=True))
-        )
+    def _update_requests(
+        self, keys: Array, values: dict[int | None, Array]
+    ) -> Iterator[tuple[int, Request]]:
+        """With the shard that each is for."""
         bounds = [0, len(keys)]
         if len(self.streams) > 1:
             owners = (keys % len(self.streams)).astype(np.uint16)  # small enough for a radix sort
-            order = np.argsort(owners, kind="stable")
-            keys, priorities = keys[order], priorities[order]
+            keys, values = _part(keys, values, np.argsort(owners, kind="stable"))
             bounds = [0, *np.cumsum(np.bincount(owners)).tolist()]
-        requests: dict[int, list[Request]] = {}
         for index, (start, stop) in enumerate(itertools.pairwise(bounds)):
-            for first in range(start, stop, limits.MAX_REQUEST_STEPS):
-                piece = slice(first, min(first + limits.MAX_REQUEST_STEPS, stop))
+            for piece in _pieces(*_part(keys, values, slice(start, stop))):
                 message = pb.SampleRequest()
-                write_updates(message.updates, keys[piece], priorities[piece])
+                write_updates(message.updates, *piece)
                 payload = message.SerializeToString()
-                requests.setdefault(index, []).append(Request(payload, payload, piece.stop - first))
-        return requests
+                yield index, Request(payload, payload, len(piece[0]))
 
     def tick(self) -> bool:
         if time.monotonic() - self._updates_since > _UPDATE_LINGER:
@@ -130,11 +128,36 @@ class SampleLink(TableLink):
             _wait(stream, confirmed, deadline)
 
 
+def _size(keys: Array, values: dict[int | None, Array]) -> int:
+    return keys.nbytes + sum(each.nbytes for each in values.values())
+
+
+def _part(keys: Array, values: dict[int | None, Array], rows: slice | Array) -> _Update:
+    return keys[rows], {number: each[rows] for number, each in values.items()}
+
+
+def _pieces(keys: Array, values: dict[int | None, Array]) -> list[_Update]:
+    """Each is small enough for one request."""
+    if (size := _size(keys, values)) <= _REQUEST_BYTES:
+        return [(keys, values)] if size else []
+    rows = max(len(keys) * _REQUEST_BYTES // size, 1)
+    return [_part(keys, values, slice(n, n + rows)) for n in range(0, len(keys), rows)]
+
+
+def _joined(updates: list[_Update]) -> _Update:
+    if len(updates) == 1:
+        return updates[0]
+    keys, values = zip(*updates, strict=True)
+    return np.concatenate(keys), {
+        n: np.concatenate([each[n] for each in values]) for n in values[0]
+    }
+
+
 def _wait(stream: Stream, done: Callable[[], bool], deadline: Deadline) -> None:
     def why() -> str:
         return f"{stream.shard} has yet to confirm {stream.unconfirmed:,} updates"
 
-    stream.wait(done, deadline, why, "priority updates")
+    stream.wait(done, deadline, why, "updates")
 
 
 def _deliver(answers: _Answers, index: int, response: pb.SampleResponse | None) -> None:

@@ -1,17 +1,19 @@
 """Draws from many shards as if from one table."""
 
+import functools
 import time
 from dataclasses import dataclass
 
 import numpy as np
 
-from replay_client.drawing.assemble import Unweighted, assemble
+from replay_client.drawing.assemble import Complete, Round, Unfinished, assemble
 from replay_client.drawing.sample_link import SampleLink
 from replay_client.session.deadline import MOST_NAMED, Deadline
 from replay_common import limits
 from replay_common.arrays import Array
 from replay_common.drawn import Drawn
 from replay_common.draws import Shortfall, check_draw, resolve_view, shortfall
+from replay_common.errors import InvalidInputError
 from replay_common.views.choice import Paths, choose
 from replay_common.views.view import View
 from replay_common.wire import replay_pb2 as pb
@@ -39,15 +41,24 @@ class Sampler:
     view: View | None
     distinct: bool
     fields: Paths
+    newest: int  # 0 for all
 
     def __post_init__(self) -> None:
-        self._cluster = self.link.cluster
-        check_draw(self.link.spec, self.view, self.batch_size, self.distinct)
+        self.links, self._cluster = [self.link], self.link.cluster
+        check_draw(self.link.spec, self.view, self.batch_size, self.distinct, self.newest)
+        self.complete: Complete | None = None
+        if self.view is not None:
+            self.view, completion = self.view.split()
+            self.complete = completion and functools.partial(completion, rng=self.link.rng)
         self._statuses: Statuses = {}  # from the latest responses
         self._draw_bytes: int | None = None  # by the last round, if batches have one shape
 
-    def draw(self, most: int, deadline: Deadline) -> list[Unweighted]:
-        """From 1 to `most` batches. `most` must come from `round_size`.
+    def draw(self, most: int, deadline: Deadline) -> list[Unfinished]:
+        """From 1 to `most` batches. `most` must come from `round_size`."""
+        return assemble(self.fetch(self.batch_size, most, deadline), self.complete)
+
+    def fetch(self, size: int, most: int, deadline: Deadline) -> Round:
+        """From 1 to `most` times `size` draws.
 
         The first call asks the shards for their masses. Later calls use those of the last answers.
         """
@@ -55,42 +66,54 @@ class Sampler:
         # A ratio must be judged on fresh counts, since other learners draw too.
         statuses = {} if self.link.spec.ratio or one_shard else self._statuses
         while True:
-            live = [shard.index for shard in self._cluster.live]
+            live = self._live(deadline)
             statuses = {index: statuses[index] for index in live if index in statuses}
-            if not live:
-                for stream in self.link.streams:
-                    if stream.fault:
-                        raise stream.fault
-                deadline.check_silent(self._cluster.shards)
-                time.sleep(deadline.interval)
-                continue
             if fresh := not statuses:
                 # A lone shard can check the table's limits itself, which saves a round trip.
                 batches = self._batches_per_round(most, self._statuses) if one_shard else 0
-                count = batches * self.batch_size
-                responses = self._ask(dict.fromkeys(live, count), deadline, admitted=not one_shard)
+                counts = dict.fromkeys(live, batches * size)
+                responses = self._ask(counts, deadline, admitted=not one_shard)
                 if one_shard and responses and responses[0].HasField("drawn"):
-                    return self._assemble([read_drawn(responses[0].drawn)], None, batches)
+                    return self._round([read_drawn(responses[0].drawn)], None, batches)
                 statuses = {index: response.status for index, response in responses.items()}
             if statuses and (shortfall := self._shortfall(statuses)):
                 if fresh:
                     self._wait(statuses, shortfall, deadline)
-            elif not one_shard and (drawn := self._draw_split(statuses, live, most, deadline)):
+            elif not one_shard and (drawn := self._split(statuses, live, size, most, deadline)):
                 return drawn
             else:
                 deadline.check("the shards keep changing under this draw", answer_due=True)
             statuses = {}
 
-    def _draw_split(
-        self, statuses: Statuses, live: list[int], most: int, deadline: Deadline
-    ) -> list[Unweighted] | None:
+    def wait_until_ready(self, deadline: Deadline) -> None:
+        """Until a batch could be drawn."""
+        while True:
+            responses = self._ask(dict.fromkeys(self._live(deadline), 0), deadline, admitted=True)
+            if statuses := {index: response.status for index, response in responses.items()}:
+                if (shortfall := self._shortfall(statuses)) is None:
+                    return
+                self._wait(statuses, shortfall, deadline)
+
+    def _live(self, deadline: Deadline) -> list[int]:
+        """The shards that are up, once any is."""
+        while not (live := [shard.index for shard in self._cluster.live]):
+            for stream in self.link.streams:
+                if stream.fault:
+                    raise stream.fault
+            deadline.check_silent(self._cluster.shards)
+            time.sleep(deadline.interval)
+        return live
+
+    def _split(
+        self, statuses: Statuses, live: list[int], size: int, most: int, deadline: Deadline
+    ) -> Round | None:
         """Splits the draws over the shards by mass. None if a shard could not give its part."""
         if not statuses:
             return None
         shards = sorted(index for index, status in statuses.items() if status.mass > 0)
         masses = np.array([statuses[index].mass for index in shards])
         batches = self._batches_per_round(most, statuses)
-        count, rng, running = batches * self.batch_size, self.link.rng, np.cumsum(masses)
+        count, rng, running = batches * size, self.link.rng, np.cumsum(masses)
         if self.distinct:
             points = rng.choice(int(running[-1]), count, replace=False)
         else:
@@ -109,16 +132,18 @@ class Sampler:
                 part.probabilities = part.probabilities * share
         order = np.empty(count, np.int64)  # where each draw is, among the parts end to end
         order[np.argsort(picks, kind="stable")] = np.arange(count)
-        return self._assemble(parts, order, batches)
+        return self._round(parts, order, batches)
 
     def _ask(
         self, counts: dict[int, int], deadline: Deadline, admitted: bool
     ) -> dict[int, pb.SampleResponse]:
         draws = {
-            index: write_draw(self.view, count, self.distinct, admitted, self.fields)
+            index: write_draw(self.view, count, self.distinct, admitted, self.fields, self.newest)
             for index, count in counts.items()
         }
         responses = self.link.ask(draws, deadline)
+        if self.newest or not (self.view is None or self.view.is_in_version_1):
+            self._require_version_2(responses)
         # Copied, since a part of a message keeps all of it alive.
         self._statuses = {
             index: pb.Status.FromString(response.status.SerializeToString())
@@ -126,14 +151,24 @@ class Sampler:
         }
         return responses
 
-    def _assemble(self, parts: list[Drawn], order: Array | None, batches: int) -> list[Unweighted]:
-        schema = parts[0].schema
+    def _require_version_2(self, responses: dict[int, pb.SampleResponse]) -> None:
+        """A shard of version 1 leaves out what it doesn't know, and draws something else."""
+        for index, response in responses.items():
+            if not response.status.protocol:
+                raise InvalidInputError(
+                    f"{'newest=' if self.newest else self.view} needs version 2 of the protocol, "
+                    f"and {self._cluster.shards[index]} speaks version 1: upgrade the server"
+                )
+
+    def _round(self, parts: list[Drawn], order: Array | None, batches: int) -> Round:
+        schema = self.link.drawn_schema = parts[0].schema
         view = resolve_view(self.link.spec, self.view, schema)
         choice = choose(view, schema, self.fields)
         if not view.length_varies:
             blob_bytes = sum(part.chunk_bytes(schema.varying) for part in parts)
-            self._draw_bytes = view.cost(choice.step) + blob_bytes // (batches * self.batch_size)
-        return assemble(parts, order, choice, batches)
+            count = len(parts[0].keys if order is None else order)
+            self._draw_bytes = view.cost(choice.step) + blob_bytes // count
+        return Round(parts, order, choice, batches)
 
     def round_size(self, most: int) -> int:
         """How many batches are worth asking for at once, up to `most`."""
@@ -168,6 +203,8 @@ class Sampler:
         if (short := shortfall(spec, size, mass, needed, self._lead(statuses))) is None:
             return None
         reason = short.reason
+        if short.lacks_data and self.newest and size >= spec.min_size:
+            reason += f", among the newest {self.newest:,}"
         full = [index for index, status in statuses.items() if status.full]
         if short.lacks_data and full:
             reason += (

@@ -3,9 +3,10 @@
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from replay_common import limits
-from replay_common.drawn import Label, Outputs
+from replay_common.drawn import Label
 from replay_common.errors import InvalidInputError
 from replay_common.nests import Nest, fields_of, pruned
 from replay_common.paths import check_paths, dotted, is_named
@@ -35,7 +36,7 @@ class Choice:
     @functools.cached_property
     def gathered(self) -> frozenset[Label] | None:
         """What a shard has to send for the learner to make those."""
-        return None if self.labels is None else self.view.needs(self.labels)
+        return None if self.labels is None else self.view.needs(self.labels, self.schema)
 
     @functools.cached_property
     def nests(self) -> dict[str, Nest]:
@@ -50,6 +51,15 @@ class Choice:
         return nests
 
     @functools.cached_property
+    def leaves(self) -> dict[str, list[Label]]:
+        """The outputs that fill each of those nests, in its order."""
+        parts, numbers = _parts(self.view, self.schema), self.schema.numbers
+        return {
+            name: list(only(dict.fromkeys((name, n) for n in numbers[parts[name]]), self.labels))
+            for name in self.nests
+        }
+
+    @functools.cached_property
     def fieldless(self) -> list[str]:
         """The keys, such as one for `extras={}`, that have no output and are there all the same."""
         return [name for name, nest in self.nests.items() if not any(fields_of(nest))]
@@ -61,11 +71,14 @@ class Choice:
     def step_bytes(self, packed_by: TableSpec | None = None) -> StepBytes:
         """With `packed_by`, what that table keeps in chunks is left out."""
         sizes = {"obs": 0, "rest": 0, "reward": 0}
-        for name, number in _labels(self.view, self.schema):
+        for name, number in self.view.labels(self.schema):
             if number is not None and (self.labels is None or (name, number) in self.labels):
                 field = self.schema.fields[number]
-                codec_bytes = packed_by.codec(field).cell_bytes if packed_by else field.row_bytes
-                size = max(codec_bytes, _BLOB_BYTES) if field.varies else codec_bytes
+                size = field.row_bytes
+                if packed_by and not packed_by.is_mutable(field):
+                    size = packed_by.codec(field).cell_bytes
+                size = max(size, _BLOB_BYTES) if field.varies else size
+                size *= self.view.copies(dotted(field.path))
                 sizes["obs" if number < self.schema.obs_fields else "rest"] += size
                 sizes["reward"] += size if name == "reward" else 0
         copies = max(len(self.view.observation_names), 1)  # which `View.cost` counts itself
@@ -75,26 +88,20 @@ class Choice:
 @functools.lru_cache(maxsize=256)
 def choose(view: View, schema: Schema, paths: Paths) -> Choice:
     if not paths:
-        return Choice(view, schema, None)
+        return Choice(view, schema, frozenset(view.labels(schema)) if view.picks_fields else None)
     limits.within("paths in fields", len(paths), 2 * limits.MAX_FIELDS)
-    names = {label: _path_of(label, schema) for label in _labels(view, schema)}
+    names = {label: _path_of(label, schema) for label in view.labels(schema)}
     check_paths("fields", paths, names.values())
     return Choice(view, schema, frozenset(each for each in names if is_named(names[each], paths)))
 
 
-def only(outputs: Outputs, labels: frozenset[Label] | None) -> Outputs:
+def only(outputs: dict[Label, Any], labels: frozenset[Label] | None) -> dict[Label, Any]:
     return outputs if labels is None else {k: v for k, v in outputs.items() if k in labels}
 
 
 def _parts(view: View, schema: Schema) -> dict[str, str]:
     """The part of the schema that each key of a batch's data holds."""
     return {part: part for part in schema.parts} | dict.fromkeys(view.observation_names, "obs")
-
-
-def _labels(view: View, schema: Schema) -> list[Label]:
-    parts = _parts(view, schema).items()
-    stored: list[Label] = [(name, n) for name, part in parts for n in schema.numbers[part]]
-    return stored + [(name, None) for name in view.computed_names]
 
 
 def _path_of(label: Label, schema: Schema) -> str:

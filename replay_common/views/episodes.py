@@ -7,6 +7,7 @@ import numpy as np
 from replay_common import limits
 from replay_common.arrays import Array, ranges
 from replay_common.drawn import Drawn, Label, Outputs
+from replay_common.schema import Schema
 from replay_common.views.view import Reader, StepBytes, View, Window
 
 _FLAG_BYTES = 3  # mask, terminated and truncated
@@ -36,9 +37,13 @@ class Episodes(View):
     def computed_names(self) -> tuple[str, ...]:
         return "terminated", "truncated", "length", *(() if self.packed else ("mask",))
 
-    def needs(self, labels: frozenset[Label]) -> frozenset[Label]:
+    def needs(self, labels: frozenset[Label], schema: Schema) -> frozenset[Label]:
         sent = {("obs" if name == "next_obs" else name, number) for name, number in labels}
         return frozenset({*sent, ("length", None)})
+
+    @property
+    def is_in_version_1(self) -> bool:
+        return True
 
     def cost(self, step: StepBytes) -> int:
         return step.obs + step.rest

@@ -19,6 +19,10 @@ class Items(View):
     def observation_names(self) -> tuple[str, ...]:
         return ()
 
+    @property
+    def is_in_version_1(self) -> bool:
+        return True
+
     def cost(self, step: StepBytes) -> int:
         return step.rest
 

@@ -17,7 +17,7 @@ class Sequences(View):
     """`past` steps before a drawn step, and `length` steps from it on.
 
     With `pad`, zeros fill what lies outside the episode. Without it only windows that fit are
-    drawn, which makes endings rare: so there is no default.
+    drawn, which makes endings rare: so there is no default. `keys` adds each step's, for `update`.
     """
 
     name = "sequences"
@@ -29,9 +29,11 @@ class Sequences(View):
     period: int = 1
     frame_stack: int = 1
     extras: Literal["all", "first"] = "all"
+    keys: bool = False
 
     def __post_init__(self) -> None:
         self._check_flag("pad")
+        self._check_flag("keys")
         self._check_numbers(length=1, past=0, period=1, frame_stack=1)
         if self.extras not in ("all", "first"):
             raise InvalidInputError(f"extras must be 'all' or 'first'; got {self.extras!r}")
@@ -52,7 +54,11 @@ class Sequences(View):
 
     @property
     def computed_names(self) -> tuple[str, ...]:
-        return "terminated", "truncated", "mask"
+        return "terminated", "truncated", "mask", *(("keys",) if self.keys else ())
+
+    @property
+    def is_in_version_1(self) -> bool:
+        return not self.keys
 
     def cost(self, step: StepBytes) -> int:
         steps = self.past + self.length
@@ -72,6 +78,7 @@ class Sequences(View):
             **reader.flags(seen[:, 1:]),
             ("mask", None): mask,
             **reader.rows("extras", first_real if self.extras == "first" else steps),
+            **({("keys", None): reader.keys(steps)} if self.keys else {}),
         }
 
     def options(self) -> dict[str, Any]:

@@ -1,14 +1,18 @@
 """Transitions over one step or several."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from replay_common.arrays import Array
 from replay_common.drawn import Outputs
+from replay_common.errors import InvalidInputError
 from replay_common.limits import real_number
+from replay_common.views.hindsight import Hindsight
 from replay_common.views.stacks import stacks, timeline
-from replay_common.views.view import ADDRESS_BYTES, Reader, StepBytes, View, Window
+from replay_common.views.view import ADDRESS_BYTES, Completion, Reader, StepBytes, View, Window
 
 
 @dataclass(frozen=True)
@@ -20,10 +24,18 @@ class Transitions(View):
     n_step: int = 1
     gamma: float = 0.99
     frame_stack: int = 1
+    hindsight: Hindsight | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         self._check_numbers(n_step=1, frame_stack=1)
         object.__setattr__(self, "gamma", real_number("gamma", self.gamma, 0, 1))
+        if not isinstance(self.hindsight, Hindsight | None):
+            raise InvalidInputError(f"hindsight must be a Hindsight(...); got {self.hindsight!r}")
+        if self.hindsight and self.n_step > 1:
+            raise InvalidInputError(
+                f"hindsight needs n_step=1, since the rewards that n_step={self.n_step} adds up "
+                f"were for another goal"
+            )
 
     @property
     def window(self) -> Window:
@@ -36,6 +48,22 @@ class Transitions(View):
     @property
     def computed_names(self) -> tuple[str, ...]:
         return "discount", "terminated", "truncated"
+
+    @property
+    def is_in_version_1(self) -> bool:
+        return True
+
+    def split(self) -> tuple[View, Completion | None]:
+        if (hindsight := self.hindsight) is None:
+            return self, None
+        from replay_common.views.goals import Goals  # which is built on this view
+
+        paths = hindsight.achieved, hindsight.desired
+        goals = Goals(self.gamma, self.frame_stack, hindsight.strategy, *paths)
+        return goals, functools.partial(goals.relabel, hindsight)
+
+    def options(self) -> dict[str, Any]:
+        return {"n_step": self.n_step, "gamma": self.gamma, "frame_stack": self.frame_stack}
 
     def cost(self, step: StepBytes) -> int:
         frames = self.frame_stack * (2 * step.obs + (self.n_step + 1) * ADDRESS_BYTES)

@@ -1,12 +1,17 @@
 """What every view says about itself, and what it may ask of a shard."""
 
 import abc
+import dataclasses
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
+
+import numpy as np
 
 from replay_common import limits
 from replay_common.arrays import Array, picked
 from replay_common.drawn import Drawn, Label, Outputs
 from replay_common.errors import InvalidInputError
+from replay_common.schema import Schema
 
 ADDRESS_BYTES = 16  # the memory that it takes to find one frame, however small the frame is
 
@@ -20,6 +25,7 @@ class Window(NamedTuple):
     earliest: int = 0  # the lowest step number that may be drawn
     period: int = 1  # the step's number must be a multiple of this
     whole: bool = False  # only the first steps of finished episodes, all equally likely
+    finished: bool = False  # only the steps of finished episodes
 
     @property
     def span(self) -> int:
@@ -40,17 +46,43 @@ class Reader(Protocol):
     may have any shape, and outputs have that shape and then an axis of bytes.
     """
 
+    @property
+    def schema(self) -> Schema: ...
+
+    @property
+    def rng(self) -> np.random.Generator: ...
+
     def ahead(self, slots: Array, steps: int) -> Array:
         """[steps + 1, slots]: the slots themselves, then the addresses that follow each."""
 
     def behind(self, slots: Array, steps: int) -> Array:
         """The same, going back in time."""
 
-    def rows(self, part: str, addresses: Array) -> Outputs:
-        """The fields of "action", "reward", "extras" or "item", under that name."""
+    def follow(self, slots: Array, counts: Array) -> Array:
+        """So many addresses from each slot on, the slot's own first, end to end."""
 
-    def observations(self, name: str, addresses: Array) -> Outputs:
+    def seek(self, slots: Array, distances: Array) -> Array:
+        """The slots so many steps later, or earlier. Those steps must be held."""
+
+    def extent(self, slots: Array) -> tuple[Array, Array]:
+        """How many steps of each slot's episode are held before it, and how many after it."""
+
+    def episode_starts(self, count: int, length: int) -> Array | None:
+        """First slots of episodes, picked evenly from those that have ended or have `length` steps.
+
+        None if there is no such episode.
+        """
+
+    def rows(self, part: str, addresses: Array, numbers: Iterable[int] | None = None) -> Outputs:
+        """The fields of "action", "reward", "extras" or "item", under that name: these, or all."""
+
+    def observations(
+        self, name: str, addresses: Array, numbers: Iterable[int] | None = None
+    ) -> Outputs:
         """The fields of the observations, under this name."""
+
+    def keys(self, addresses: Array) -> Array:
+        """-1 for an address that is no slot."""
 
     def flags(self, addresses: Array) -> Outputs:
         """Whether the episode "terminated" or was "truncated" on reaching each observation."""
@@ -61,11 +93,17 @@ class Reader(Protocol):
         """The slots of the finished episodes that have these first slots, end to end."""
 
 
+# Called as `(values, choice, rng=)` in the thread that asks for a batch. It changes the batch's
+# values, which are as users get them, and removes any that users didn't ask for.
+Completion = Callable[..., None]
+
+
 class View(abc.ABC):
     """A view is a frozen dataclass of its options, which it checks in `__post_init__`."""
 
     name: ClassVar[str]  # of its module, and of its field in replay.proto
     length_varies: ClassVar[bool] = False  # only `count_steps` can tell how large a draw is
+    picks_fields: ClassVar[bool] = False  # it overrides `labels`
 
     @property
     @abc.abstractmethod
@@ -94,8 +132,27 @@ class View(abc.ABC):
         """The keys of a batch's data that are no stored field, for `fields=` to name."""
         return ()
 
-    def needs(self, labels: frozenset[Label]) -> frozenset[Label]:
-        """The outputs of `gather` from which `arrange` makes these."""
+    @property
+    def is_in_version_1(self) -> bool:
+        """Of the protocol. A shard that speaks that would draw some other view in its place."""
+        return False
+
+    def split(self) -> tuple["View", Completion | None]:
+        """What shards draw for this view, and what the learner then does to each batch."""
+        return self, None
+
+    def labels(self, schema: Schema) -> list[Label]:
+        """All that a batch's data has without `fields=`."""
+        parts = {part: part for part in schema.parts} | dict.fromkeys(self.observation_names, "obs")
+        stored: list[Label] = [(name, n) for name in parts for n in schema.numbers[parts[name]]]
+        return stored + [(name, None) for name in self.computed_names]
+
+    def copies(self, path: str) -> int:
+        """By which `cost`'s figures multiply this field's bytes."""
+        return 1
+
+    def needs(self, labels: frozenset[Label], schema: Schema) -> frozenset[Label]:
+        """The outputs of `gather` from which the learner makes these."""
         return labels
 
     def count_steps(self, reader: Reader, slots: Array) -> int:
@@ -103,7 +160,7 @@ class View(abc.ABC):
 
     def options(self) -> dict[str, Any]:
         """The fields of this view's message in replay.proto."""
-        return dict(vars(self))
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}  # type: ignore[arg-type]
 
     @classmethod
     def from_options(cls, options: dict[str, Any]) -> Self:

@@ -19,7 +19,12 @@ _ChunksEntry = pb.Drawn.ChunksEntry
 
 @functools.lru_cache(maxsize=256)
 def write_draw(
-    view: View | None, count: int, distinct: bool, admitted: bool, fields: tuple[str, ...]
+    view: View | None,
+    count: int,
+    distinct: bool,
+    admitted: bool,
+    fields: tuple[str, ...],
+    newest: int,
 ) -> bytes:
     """A serialized request for a draw whose large fields stay in chunks."""
     draw = pb.Draw(
@@ -29,6 +34,7 @@ def write_draw(
         admitted=admitted,
         chunks=True,
         fields=fields,
+        newest=newest,
     )
     return pb.SampleRequest(draw=draw).SerializeToString()
 

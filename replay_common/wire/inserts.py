@@ -1,5 +1,7 @@
 """Steps and priorities in messages."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from replay_common import limits
@@ -179,12 +181,33 @@ def _read_late(message: pb.LatePriorities, spec: TableSpec) -> LatePriorities:
     return LatePriorities(stamps, _read_priorities(message.priorities, spec, len(stamps)), awaited)
 
 
-def write_updates(message: pb.Updates, keys: Array, priorities: Array) -> None:
+def write_updates(message: pb.Updates, keys: Array, values: Mapping[int | None, Array]) -> None:
+    """`values` are by the numbers of their fields. None stands for the priorities."""
     tensors.write_array(message.keys, keys)
-    tensors.write_array(message.priorities, priorities)
+    for number, array in values.items():
+        tensor = message.priorities if number is None else message.fields.add(field=number).tensor
+        tensors.write_array(tensor, array)
 
 
 def read_updates(message: pb.Updates, spec: TableSpec) -> tuple[Array, Array]:
+    keys = _read_keys(message)
+    return keys, _read_priorities(message.priorities, spec, len(keys))
+
+
+def read_written(
+    message: pb.Updates, spec: TableSpec, schema: Schema
+) -> tuple[Array, dict[int, Rows]]:
+    keys, fields = _read_keys(message), {}
+    if message.HasField("priorities"):
+        raise InvalidInputError("updates have priorities or fields, not both")
+    for output in message.fields if schema else ():  # or it restarted empty, and all are stale
+        limits.within("the number of a field", output.field, len(schema.fields) - 1)
+        spec.check_mutable(field := schema.fields[output.field])
+        fields[output.field] = tensors.read_rows(output.tensor, field, keys.shape)
+    return keys, fields
+
+
+def _read_keys(message: pb.Updates) -> Array:
     keys = tensors.read_vector(message.keys, "int64", "keys")
     limits.within("keys in one request", len(keys), limits.MAX_REQUEST_STEPS)
-    return keys, _read_priorities(message.priorities, spec, len(keys))
+    return keys

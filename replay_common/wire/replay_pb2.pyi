@@ -155,7 +155,7 @@ class Place(_message.Message):
     def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ...) -> None: ...
 
 class TableSpec(_message.Message):
-    __slots__ = ("name", "kind", "capacity", "min_size", "alpha", "epsilon", "samples_per_insert", "tolerance", "compression", "ragged", "jpeg", "jpeg_quality", "stages", "max_started", "lease", "order")
+    __slots__ = ("name", "kind", "capacity", "min_size", "alpha", "epsilon", "samples_per_insert", "tolerance", "compression", "ragged", "jpeg", "jpeg_quality", "stages", "max_started", "lease", "order", "mutable")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -172,6 +172,7 @@ class TableSpec(_message.Message):
     MAX_STARTED_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
+    MUTABLE_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: str
     capacity: int
@@ -188,7 +189,8 @@ class TableSpec(_message.Message):
     max_started: int
     lease: float
     order: str
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., capacity: _Optional[int] = ..., min_size: _Optional[int] = ..., alpha: _Optional[float] = ..., epsilon: _Optional[float] = ..., samples_per_insert: _Optional[float] = ..., tolerance: _Optional[float] = ..., compression: _Optional[str] = ..., ragged: _Optional[_Iterable[str]] = ..., jpeg: _Optional[_Iterable[str]] = ..., jpeg_quality: _Optional[int] = ..., stages: _Optional[_Iterable[str]] = ..., max_started: _Optional[int] = ..., lease: _Optional[float] = ..., order: _Optional[str] = ...) -> None: ...
+    mutable: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., capacity: _Optional[int] = ..., min_size: _Optional[int] = ..., alpha: _Optional[float] = ..., epsilon: _Optional[float] = ..., samples_per_insert: _Optional[float] = ..., tolerance: _Optional[float] = ..., compression: _Optional[str] = ..., ragged: _Optional[_Iterable[str]] = ..., jpeg: _Optional[_Iterable[str]] = ..., jpeg_quality: _Optional[int] = ..., stages: _Optional[_Iterable[str]] = ..., max_started: _Optional[int] = ..., lease: _Optional[float] = ..., order: _Optional[str] = ..., mutable: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ("probe",)
@@ -272,7 +274,7 @@ class InsertResponse(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ...) -> None: ...
 
 class View(_message.Message):
-    __slots__ = ("transitions", "sequences", "episodes")
+    __slots__ = ("transitions", "sequences", "episodes", "offsets", "streams", "goals")
     class Transitions(_message.Message):
         __slots__ = ("n_step", "gamma", "frame_stack")
         N_STEP_FIELD_NUMBER: _ClassVar[int]
@@ -283,56 +285,100 @@ class View(_message.Message):
         frame_stack: int
         def __init__(self, n_step: _Optional[int] = ..., gamma: _Optional[float] = ..., frame_stack: _Optional[int] = ...) -> None: ...
     class Sequences(_message.Message):
-        __slots__ = ("length", "pad", "past", "period", "frame_stack", "first_extras")
+        __slots__ = ("length", "pad", "past", "period", "frame_stack", "first_extras", "keys")
         LENGTH_FIELD_NUMBER: _ClassVar[int]
         PAD_FIELD_NUMBER: _ClassVar[int]
         PAST_FIELD_NUMBER: _ClassVar[int]
         PERIOD_FIELD_NUMBER: _ClassVar[int]
         FRAME_STACK_FIELD_NUMBER: _ClassVar[int]
         FIRST_EXTRAS_FIELD_NUMBER: _ClassVar[int]
+        KEYS_FIELD_NUMBER: _ClassVar[int]
         length: int
         pad: bool
         past: int
         period: int
         frame_stack: int
         first_extras: bool
-        def __init__(self, length: _Optional[int] = ..., pad: bool = ..., past: _Optional[int] = ..., period: _Optional[int] = ..., frame_stack: _Optional[int] = ..., first_extras: bool = ...) -> None: ...
+        keys: bool
+        def __init__(self, length: _Optional[int] = ..., pad: bool = ..., past: _Optional[int] = ..., period: _Optional[int] = ..., frame_stack: _Optional[int] = ..., first_extras: bool = ..., keys: bool = ...) -> None: ...
     class Episodes(_message.Message):
         __slots__ = ("packed",)
         PACKED_FIELD_NUMBER: _ClassVar[int]
         packed: bool
         def __init__(self, packed: bool = ...) -> None: ...
+    class Offsets(_message.Message):
+        __slots__ = ("paths",)
+        class Path(_message.Message):
+            __slots__ = ("path", "offsets", "single")
+            PATH_FIELD_NUMBER: _ClassVar[int]
+            OFFSETS_FIELD_NUMBER: _ClassVar[int]
+            SINGLE_FIELD_NUMBER: _ClassVar[int]
+            path: str
+            offsets: _containers.RepeatedScalarFieldContainer[int]
+            single: bool
+            def __init__(self, path: _Optional[str] = ..., offsets: _Optional[_Iterable[int]] = ..., single: bool = ...) -> None: ...
+        PATHS_FIELD_NUMBER: _ClassVar[int]
+        paths: _containers.RepeatedCompositeFieldContainer[View.Offsets.Path]
+        def __init__(self, paths: _Optional[_Iterable[_Union[View.Offsets.Path, _Mapping]]] = ...) -> None: ...
+    class Streams(_message.Message):
+        __slots__ = ("length",)
+        LENGTH_FIELD_NUMBER: _ClassVar[int]
+        length: int
+        def __init__(self, length: _Optional[int] = ...) -> None: ...
+    class Goals(_message.Message):
+        __slots__ = ("gamma", "frame_stack", "strategy", "achieved", "desired")
+        GAMMA_FIELD_NUMBER: _ClassVar[int]
+        FRAME_STACK_FIELD_NUMBER: _ClassVar[int]
+        STRATEGY_FIELD_NUMBER: _ClassVar[int]
+        ACHIEVED_FIELD_NUMBER: _ClassVar[int]
+        DESIRED_FIELD_NUMBER: _ClassVar[int]
+        gamma: float
+        frame_stack: int
+        strategy: str
+        achieved: str
+        desired: str
+        def __init__(self, gamma: _Optional[float] = ..., frame_stack: _Optional[int] = ..., strategy: _Optional[str] = ..., achieved: _Optional[str] = ..., desired: _Optional[str] = ...) -> None: ...
     TRANSITIONS_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     EPISODES_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    GOALS_FIELD_NUMBER: _ClassVar[int]
     transitions: View.Transitions
     sequences: View.Sequences
     episodes: View.Episodes
-    def __init__(self, transitions: _Optional[_Union[View.Transitions, _Mapping]] = ..., sequences: _Optional[_Union[View.Sequences, _Mapping]] = ..., episodes: _Optional[_Union[View.Episodes, _Mapping]] = ...) -> None: ...
+    offsets: View.Offsets
+    streams: View.Streams
+    goals: View.Goals
+    def __init__(self, transitions: _Optional[_Union[View.Transitions, _Mapping]] = ..., sequences: _Optional[_Union[View.Sequences, _Mapping]] = ..., episodes: _Optional[_Union[View.Episodes, _Mapping]] = ..., offsets: _Optional[_Union[View.Offsets, _Mapping]] = ..., streams: _Optional[_Union[View.Streams, _Mapping]] = ..., goals: _Optional[_Union[View.Goals, _Mapping]] = ...) -> None: ...
 
 class Updates(_message.Message):
-    __slots__ = ("keys", "priorities")
+    __slots__ = ("keys", "priorities", "fields")
     KEYS_FIELD_NUMBER: _ClassVar[int]
     PRIORITIES_FIELD_NUMBER: _ClassVar[int]
+    FIELDS_FIELD_NUMBER: _ClassVar[int]
     keys: Tensor
     priorities: Tensor
-    def __init__(self, keys: _Optional[_Union[Tensor, _Mapping]] = ..., priorities: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    fields: _containers.RepeatedCompositeFieldContainer[Output]
+    def __init__(self, keys: _Optional[_Union[Tensor, _Mapping]] = ..., priorities: _Optional[_Union[Tensor, _Mapping]] = ..., fields: _Optional[_Iterable[_Union[Output, _Mapping]]] = ...) -> None: ...
 
 class Draw(_message.Message):
-    __slots__ = ("view", "count", "distinct", "admitted", "chunks", "fields")
+    __slots__ = ("view", "count", "distinct", "admitted", "chunks", "fields", "newest")
     VIEW_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     DISTINCT_FIELD_NUMBER: _ClassVar[int]
     ADMITTED_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
+    NEWEST_FIELD_NUMBER: _ClassVar[int]
     view: View
     count: int
     distinct: bool
     admitted: bool
     chunks: bool
     fields: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, view: _Optional[_Union[View, _Mapping]] = ..., count: _Optional[int] = ..., distinct: bool = ..., admitted: bool = ..., chunks: bool = ..., fields: _Optional[_Iterable[str]] = ...) -> None: ...
+    newest: int
+    def __init__(self, view: _Optional[_Union[View, _Mapping]] = ..., count: _Optional[int] = ..., distinct: bool = ..., admitted: bool = ..., chunks: bool = ..., fields: _Optional[_Iterable[str]] = ..., newest: _Optional[int] = ...) -> None: ...
 
 class SampleRequest(_message.Message):
     __slots__ = ("open", "updates", "draw")
@@ -352,20 +398,22 @@ class SampleRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[SampleRequest.Open, _Mapping]] = ..., updates: _Optional[_Union[Updates, _Mapping]] = ..., draw: _Optional[_Union[Draw, _Mapping]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("mass", "size", "full", "version", "inserted", "sampled")
+    __slots__ = ("mass", "size", "full", "version", "inserted", "sampled", "protocol")
     MASS_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     FULL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     INSERTED_FIELD_NUMBER: _ClassVar[int]
     SAMPLED_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     mass: float
     size: int
     full: bool
     version: int
     inserted: _containers.RepeatedScalarFieldContainer[int]
     sampled: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, mass: _Optional[float] = ..., size: _Optional[int] = ..., full: bool = ..., version: _Optional[int] = ..., inserted: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ...) -> None: ...
+    protocol: int
+    def __init__(self, mass: _Optional[float] = ..., size: _Optional[int] = ..., full: bool = ..., version: _Optional[int] = ..., inserted: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ("name", "field", "tensor")

@@ -36,7 +36,7 @@ def write_spec(spec: TableSpec) -> pb.TableSpec:
 
 def read_spec(message: pb.TableSpec, shards: int) -> TableSpec:
     settings = {name: getattr(message, name) for name in _SETTINGS}
-    settings |= {name: tuple(settings[name]) for name in ("ragged", "jpeg", "stages")}
+    settings |= {name: tuple(settings[name]) for name in ("ragged", "jpeg", "mutable", "stages")}
     return TableSpec(**settings, shards=shards)
 
 

@@ -23,6 +23,7 @@ class Code(enum.IntEnum):
     COUNTERS = 16
     LEDGER = 17
     TRUNCATE = 18
+    WRITE_BACK = 19  # in snapshots too
     # In blocks.
     ROWS = 20
     # In snapshots.

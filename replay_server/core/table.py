@@ -1,13 +1,13 @@
 """One shard's part of a table: an intake, a store, a selector and indexes, kept in step."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from replay_common import limits
 from replay_common.arrays import Array
-from replay_common.drawn import Drawn, Label
+from replay_common.drawn import Drawn, Label, Outputs
 from replay_common.draws import step_view
 from replay_common.errors import InvalidInputError
 from replay_common.schema import Schema
@@ -20,6 +20,7 @@ from replay_server.core.intake.intake import Intake
 from replay_server.core.keys import Keys
 from replay_server.core.kinds import PARTS
 from replay_server.core.ledger import Ledger
+from replay_server.core.reader import TableReader
 from replay_server.core.records import (
     Buffers,
     Code,
@@ -29,14 +30,21 @@ from replay_server.core.records import (
     decode_tuples,
     encode_tuples,
 )
-from replay_server.core.select.indexes import INDEX_BYTES, Index, Indexes
+from replay_server.core.select.indexes import INDEX_BYTES, Index, Indexes, draw_slots
+from replay_server.core.select.selector import Urn
 from replay_server.core.senders import Senders
-from replay_server.core.store.chosen import ChosenReader
 from replay_server.core.store.columns import BlobColumn
 from replay_server.core.store.episodes import EpisodeStore
 from replay_server.core.store.memory import Heap
 from replay_server.core.store.ring import MAX_SLOTS, Ring
 from replay_server.core.store.store import Store
+
+
+class Drawable(NamedTuple):
+    """It is good until the table changes."""
+
+    urn: Urn
+    oldest: int  # the position from which steps may be drawn
 
 
 class TableShard:
@@ -69,7 +77,10 @@ class TableShard:
     def _slots_for(self, schema: Schema, store_type: type[Store]) -> int:
         """As many as the capacity asks for, unless that many steps could never fit in max_bytes."""
         least = INDEX_BYTES + store_type.slot_bytes + self.selector.slot_bytes
-        least += sum(self.spec.codec(field).least_bytes for field in schema.fields)
+        least += sum(
+            field.row_bytes if self.spec.is_mutable(field) else self.spec.codec(field).least_bytes
+            for field in schema.fields
+        )
         if least > self.max_bytes:
             raise InvalidInputError(
                 f"one step of table {self.spec.name!r} takes {least:,.0f} bytes or more, but a "
@@ -181,7 +192,6 @@ class TableShard:
             priorities = priorities[order]
         slots = self.store.append(steps, order)
         self.selector.added(slots, priorities)
-        self.indexes.added(slots)
         self.evict_to(ring.tail)  # the intake may not keep an episode whose start was skipped
 
     def _skip_first(self, steps: Steps, count: int) -> Steps:
@@ -216,7 +226,7 @@ class TableShard:
             slots = ring.slots_between(ring.tail, position)
             self.store.evict(slots)
             self.selector.evicted(slots)
-            self.indexes.evicted(slots)
+        self.indexes.follow_episodes()
 
     def trim(self, max_bytes: int) -> bool:
         """Evicts until the table fits, but keeps the steps that the intake spares.
@@ -239,44 +249,51 @@ class TableShard:
 
     # Drawing.
 
+    def drawable(self, index: Index, newest: int = 0) -> Drawable:
+        """All that the index can draw, or those among this shard's share of the `newest` steps."""
+        ring = self.ring
+        oldest = (
+            max(ring.head - self.spec.share(self.shard, newest), ring.tail) if newest else ring.tail
+        )
+        if oldest == ring.tail:
+            return Drawable(index.urn, oldest)
+        return Drawable(index.urn.part(list(ring.spans(oldest, ring.head))), oldest)
+
     def draw(
         self,
-        index: Index,
+        drawable: Drawable,
         view: View,
         count: int,
         distinct: bool,
         check_steps: Callable[[int], None] = lambda steps: None,
         labels: frozenset[Label] | None = None,
     ) -> tuple[Drawn, int]:
-        """`count` draws, which the index must be able to give, and how many steps they count as.
+        """`count` draws, which there must be enough for, and how many steps they count as.
 
         If the view's length varies, `check_steps` may refuse the draws before they are gathered.
         With `labels`, no other output is gathered.
         """
-        slots, probabilities = index.draw(self._rng, count, distinct)
-        steps = view.count_steps(self._reader, slots)
+        slots, probabilities = draw_slots(drawable.urn, self._rng, count, distinct)
+        reader = self._reader(labels, drawable.oldest)
+        steps = view.count_steps(reader, slots)
         if view.length_varies:
             limits.within("steps in one batch", steps, limits.MAX_BATCH_STEPS)
             check_steps(steps)
-        return self._gather(view, slots, probabilities, labels), steps
+        return self._drawn(only(view.gather(reader, slots), labels), slots, probabilities), steps
 
     def last(self) -> Drawn:
         slots = self.ring.slot_of(np.array([self.ring.head - 1]))
-        return self._gather(step_view(self.schema), slots, np.ones(1))
+        outputs = step_view(self.schema).gather(self._reader(None, self.ring.tail), slots)
+        return self._drawn(outputs, slots, np.ones(1))
 
     def count_sampled(self, steps: int) -> None:
         self.sampled += steps
         self.ledger.sampled[self.shard] += steps
 
-    @property
-    def _reader(self) -> Reader:
-        return cast(Reader, self.store)  # a store of items has only `rows`, all that `Items` calls
+    def _reader(self, labels: frozenset[Label] | None, oldest: int) -> Reader:
+        return cast(Reader, TableReader(self.store, self.keys, self._rng, labels, oldest))
 
-    def _gather(
-        self, view: View, slots: Array, probabilities: Array, labels: frozenset[Label] | None = None
-    ) -> Drawn:
-        reader = self._reader if labels is None else cast(Reader, ChosenReader(self.store, labels))
-        outputs = only(view.gather(reader, slots), labels)
+    def _drawn(self, outputs: Outputs, slots: Array, probabilities: Array) -> Drawn:
         chunks = self.store.hand_out_drawn(outputs)
         keys = self.keys.of(self.ring.position_of(slots))
         return Drawn(self.schema, outputs, chunks, keys, probabilities)

@@ -15,7 +15,13 @@ from replay_common.settings import table_named
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.draws import read_view, write_drawn
 from replay_common.wire.framing import Frame, serialized
-from replay_common.wire.inserts import pack_steps, read_insertion, read_updates, write_steps
+from replay_common.wire.inserts import (
+    pack_steps,
+    read_insertion,
+    read_updates,
+    read_written,
+    write_steps,
+)
 from replay_common.wire.schemas import read_schema, write_schema, write_spec
 from replay_common.wire.tensors import write_array
 from replay_common.wire.versions import PROTOCOL, PROTOCOL_KEY, refuse_unknown_fields
@@ -151,11 +157,17 @@ class Handlers:
         """Fills in all of `response` but what was drawn, which it returns framed."""
         view, table, status = read_view(draw.view), served.table, response.status
         request = DrawRequest(
-            view, draw.count, draw.distinct, draw.admitted, draw.chunks, tuple(draw.fields)
+            view,
+            draw.count,
+            draw.distinct,
+            draw.admitted,
+            draw.chunks,
+            tuple(draw.fields),
+            draw.newest,
         )
         status.mass, drawn, shortfall = await served.draw(request)
         status.size, status.full = table.size, table.evicted > 0
-        status.version = served.waiting.version
+        status.version, status.protocol = served.waiting.version, PROTOCOL
         status.inserted.extend(table.ledger.inserted)
         status.sampled.extend(table.ledger.credited)
         if shortfall is not None:
@@ -174,9 +186,13 @@ class Handlers:
         return pb.UpdatePrioritiesResponse(stale=stale)
 
     async def _update(self, served: ServedTable, updates: pb.Updates) -> int:
-        keys, priorities = read_updates(updates, served.spec)
         highest = served.table.selector.highest
-        stale = await served.update(keys, priorities)
+        if updates.fields:
+            keys, fields = read_written(updates, served.spec, served.table.schema)
+            stale = await served.write_back(keys, fields)
+        else:
+            keys, priorities = read_updates(updates, served.spec)
+            stale = await served.update(keys, priorities)
         self.measured[served].updates += len(keys)
         if served.table.selector.highest > highest:
             await self._gossip.spread_if_seeded()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from replay_common import draws, limits
-from replay_common.arrays import Array
+from replay_common.arrays import Array, Rows
 from replay_common.drawn import Drawn
 from replay_common.draws import Shortfall
 from replay_common.errors import ReplayError
@@ -29,6 +29,7 @@ from replay_server.storage.ring.changes import (
     SetSchema,
     Truncate,
     UpdatePriorities,
+    WriteBack,
 )
 
 
@@ -47,6 +48,7 @@ class DrawRequest(NamedTuple):
     admitted: bool = False
     chunks: bool = False
     fields: Paths = ()
+    newest: int = 0
 
 
 class DrawResult(NamedTuple):
@@ -154,14 +156,21 @@ class ServedTable:
             self.on_news()
 
     async def update(self, keys: Array, priorities: Array) -> int:
-        """Returns how many keys were stale. A full disk stops no learner: see `changes.trouble`."""
+        """Returns how many keys were stale, as `write_back` does."""
+        change = UpdatePriorities(keys, self.table.keys.positions(keys), priorities)
+        return await self._update(change, has_effect=self.spec.traits.prioritized)
+
+    async def write_back(self, keys: Array, fields: dict[int, Rows]) -> int:
+        return await self._update(WriteBack(self.table.keys.positions(keys), fields), True)
+
+    async def _update(self, change: UpdatePriorities | WriteBack, has_effect: bool) -> int:
+        """A full disk stops no learner: see `changes.trouble`."""
         table, highest = self.table, self.table.selector.highest
-        change = UpdatePriorities(keys, table.keys.positions(keys), priorities)
-        if self.spec.traits.prioritized:
+        if has_effect:
             with contextlib.suppress(DiskError):
                 self.changes.append(change)
             change.apply(table)
-        stale = len(keys) - int(np.count_nonzero(table.ring.holds(change.positions)))
+        stale = len(change.positions) - int(np.count_nonzero(table.ring.holds(change.positions)))
         table.stale_updates += stale
         self.changes.append_counters()
         if table.selector.highest > highest:
@@ -172,7 +181,7 @@ class ServedTable:
 
     async def draw(self, request: DrawRequest) -> DrawResult:
         table, spec, count = self.table, self.spec, request.size
-        draws.check_draw(spec, request.view, count, request.distinct)
+        draws.check_draw(spec, request.view, count, request.distinct, request.newest)
         if not table.schema:
             return DrawResult(0, shortfall=self._shortfall(request, 0))
         view = draws.resolve_view(spec, request.view, table.schema)
@@ -181,11 +190,13 @@ class ServedTable:
         check_size(count)
         while (index := table.indexes.get(view.window)) is None:
             await asyncio.sleep(0)  # other requests go on while it is built
-        mass = index.urn.total
+        mass = (drawable := table.drawable(index, request.newest)).urn.total
         if (shortfall := self._shortfall(request, mass)) or not count:
             return DrawResult(mass, shortfall=shortfall)
 
-        drawn, steps = table.draw(index, view, count, request.distinct, check_size, choice.gathered)
+        drawn, steps = table.draw(
+            drawable, view, count, request.distinct, check_size, choice.gathered
+        )
         if not request.chunks:
             drawn.unpack(drawn.chunks.keys() - table.schema.varying)
         if table.schema.varying:

@@ -33,7 +33,7 @@ _PROGRESS_EVERY = 2.0  # seconds
 # What a record with a sound checksum but the wrong contents can raise.
 NONSENSE = (ValueError, LookupError, ArithmeticError, StopIteration, struct.error, DecodeError)
 _MARKS = {Code.BEGIN, Code.EARLIER_SYNCED, Code.STATE, Code.END}  # they say nothing of the table
-_SCHEMAS = {Code.SCHEMA, Code.STAGE_SCHEMA}
+_NEED_SETTINGS = {Code.SCHEMA, Code.STAGE_SCHEMA, Code.WRITE_BACK}  # which may have changed
 
 S = TypeVar("S", bound=layout.State)
 
@@ -181,7 +181,7 @@ class Restore(abc.ABC, Generic[T, S]):
         except UnknownFieldError as error:
             raise LaterFormatError(path, f"has a schema from a later format ({error})") from None
         except NONSENSE as error:
-            if record.code in _SCHEMAS and isinstance(error, InvalidInputError):
+            if record.code in _NEED_SETTINGS and isinstance(error, InvalidInputError):
                 raise InvalidInputError(  # the file is sound
                     f"the stored steps don't fit the table's settings: {error}. Nothing in "
                     f"{self.directory} was changed: go back to the earlier settings, or use "

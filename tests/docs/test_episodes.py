@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from replay_client import Transitions
+from replay_client import Actor, Learner, Transitions
+from replay_server import Server, Table
 from tests.support import PATIENCE, ROOT, python_blocks, run_blocks
 
 WRITING, RECIPES = ROOT / "docs" / "writing.md", ROOT / "docs" / "recipes.md"
@@ -85,14 +86,61 @@ def test_r2d2(run, learner, table):
     assert np.ptp(steps.probabilities) > 0
 
 
-def test_dreamer(run):
-    names = run("Dreamer")
-    mask, data = names["mask"], names["data"]
-    assert mask.shape == (16, 64)
-    assert_carts_moved_on(names["obs"][mask], names["next_obs"][mask])
-    assert data["terminated"].any()
-    assert not data["reward"][~mask].any()
-    assert names["loss"] > 0
+def test_her(run):
+    data = run("HER")["data"]
+    reached = (data["next_obs"]["achieved_goal"] == data["next_obs"]["desired_goal"]).all(axis=1)
+    np.testing.assert_array_equal(data["reward"], reached - 1.0)
+    assert data["relabelled"].sum() == 204
+    assert reached[data["relabelled"]].mean() > 0.1 > reached[~data["relabelled"]].mean()
+
+
+def test_rlpd():
+    blocks = python_blocks(RECIPES, "By algorithm") + python_blocks(RECIPES, "RLPD")
+    with (
+        Server([Table("online"), Table("offline")]) as server,
+        Actor(server.address) as actor,
+        Learner(server.address) as learner,
+    ):
+        names = run_blocks(blocks, actor=actor, learner=learner, table="online", demos="offline")
+    offline = names["batch"].tables == "offline"
+    assert offline.reshape(20, 256).sum(axis=1).tolist() == [128] * 20
+    np.testing.assert_allclose(names["batch"].probabilities, np.where(offline, 1 / 400, 1 / 800))
+    assert names["target"].shape == (256,)
+
+
+def test_action_chunks(run):
+    names = run("Action chunks")
+    history, chunk, mask = names["history"], names["chunk"], names["data"]["mask"]["action"]
+    assert (history.shape, chunk.shape) == ((64, 2, 3), (64, 16, 1))
+    assert 0 < mask.mean() < 1
+    np.testing.assert_array_equal(np.diff(chunk[..., 0]) == 0, ~mask[:, 1:])
+
+
+@pytest.mark.table(mutable=["extras.latent"])
+def test_dreamer(run, learner, table):
+    names = run("DreamerV3")
+    data, goes_on = names["data"], ~names["data"]["is_first"][:, 1:]
+    assert_carts_moved_on(data["obs"][:, :-1][goes_on], data["obs"][:, 1:][goes_on])
+    np.testing.assert_array_equal(names["rewards"], goes_on)
+    assert not names["continues"].all()
+    written = dict(zip(data["keys"][:, 1:].flat, names["latents"].reshape(-1, 4), strict=True))
+    steps = learner.sample(table, learner.info(table).size, replace=False)
+    expected = [written.get(key, np.zeros(4)) for key in steps.keys]
+    np.testing.assert_array_equal(steps.data["extras"]["latent"], expected)
+
+
+@pytest.mark.table(mutable=["extras"])
+def test_muzero(run, learner, table):
+    names = run("MuZero's reanalysis")
+    steps = learner.sample(table, learner.info(table).size, replace=False)
+    weights = np.where(np.isin(steps.keys, names["old"]["keys"]), 10, 1)
+    assert set(weights) == {1, 10}
+    for name, expected in names["search"](steps.data["obs"], weights).items():
+        np.testing.assert_allclose(steps.data["extras"][name], expected, rtol=1e-5)
+    left = names["data"]["mask"]["reward"].sum(axis=1)  # CartPole pays 1 for each step
+    ends = left <= 10
+    assert ends.any()
+    np.testing.assert_allclose(names["values"][ends, 0], (1 - 0.997 ** left[ends]) / 0.003)
 
 
 def test_maddpg(run):

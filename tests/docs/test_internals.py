@@ -2,11 +2,16 @@
 
 import numpy as np
 
-from replay_client.drawing.assemble import nested
+from replay_client.drawing.assemble import Round, assemble
 from replay_common.steps import RUN, TERMINATED
 from replay_common.views.choice import choose
 from tests.server.core import columns, twin
 from tests.support import ROOT, assert_identical, python_blocks, run_blocks
+
+
+def data_of(drawn, choice):
+    [batch] = assemble(Round([drawn], None, choice, 1), None)
+    return batch.finish(0).data
 
 
 def test_the_example_view_gives_a_later_observation_of_the_same_episode():
@@ -23,9 +28,8 @@ def test_the_example_view_gives_a_later_observation_of_the_same_episode():
     index = table.indexes.get(view.window)
     while not index.ready:
         index.scan_slice()
-    drawn, _ = table.draw(index, view, 200, distinct=False)
-    drawn.unpack()
-    [data] = nested(drawn, choose(view, table.schema, ()), batches=1)
+    drawn, _ = table.draw(table.drawable(index), view, 200, distinct=False)
+    data = data_of(drawn, choose(view, table.schema, ()))
     ids = data["obs"]["id"]
     goals = np.where(ids < 5, np.minimum(ids + 3, 5), ids + 3)
     assert set(ids) == {0, 1, 2, 3, 4, 6, 7}
@@ -34,6 +38,6 @@ def test_the_example_view_gives_a_later_observation_of_the_same_episode():
     np.testing.assert_array_equal(data["distance"], goals - ids)
 
     choice = choose(view, table.schema, ("goal.id", "distance"))
-    drawn, _ = table.draw(index, view, 5, distinct=False, labels=choice.gathered)
-    [data] = nested(drawn, choice, batches=1)
+    drawn, _ = table.draw(table.drawable(index), view, 5, distinct=False, labels=choice.gathered)
+    data = data_of(drawn, choice)
     assert (data.keys(), data["goal"].keys()) == ({"goal", "distance"}, {"id"})

@@ -40,7 +40,7 @@ ROWS = {
     "Tables": ["MAX_TABLES"],
     "Writers that a shard remembers": ["MAX_SENDERS"],
     "Bytes, as sent": ["MAX_REQUEST_BYTES"],
-    "Steps, or priority updates": ["MAX_REQUEST_STEPS"],
+    "Steps, or keys of updates": ["MAX_REQUEST_STEPS"],
     "Runs": ["MAX_REQUEST_RUNS"],
     "Fields and list elements": ["MAX_ENTRIES"],
 }

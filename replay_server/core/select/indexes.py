@@ -1,10 +1,14 @@
-"""Indexes: the steps that can be drawn with each window, kept up to date as steps come and go."""
+"""Indexes: the steps that can be drawn with each window.
+
+An index catches up with the table when it is drawn from. So it costs an insert next to nothing,
+however long its window is, and a draw about as much as following that window once more.
+"""
 
 import numpy as np
 
 from replay_common.arrays import Array
 from replay_common.views.view import Window
-from replay_server.core.select.selector import Selector, Urn
+from replay_server.core.select.selector import Selector, Urn, WholeUrn
 from replay_server.core.select.sum_tree import SumTree
 from replay_server.core.store import links
 from replay_server.core.store.episodes import EpisodeStore
@@ -14,46 +18,56 @@ from replay_server.core.store.store import Store
 MAX_INDEXES = 8
 INDEX_BYTES = 1.55  # for each step: a flag, and the tree above it
 _SCAN_SLICE = 1 << 17
-_IDLE_LINKS = 1 << 20  # a few seconds of work, after which an index that nobody uses is dropped
+_MOST_NOTES = 256  # arrays of slots that an index keeps, before it drops the slots that are gone
 _ANY_STEP = Window()
+
+
+def draw_slots(
+    urn: Urn, rng: np.random.Generator, count: int, distinct: bool
+) -> tuple[Array, Array]:
+    """Slots, and the chance of each."""
+    total = urn.total
+    if distinct:  # only where every step weighs 1, so the middle of each is a point
+        points = rng.choice(int(total), count, replace=False) + 0.5
+    else:
+        points = rng.random(count) * total
+    slots = urn.draw(points, rng)
+    return slots, urn.masses(slots) / total
 
 
 class Index:
     """For the commonest window, with which every step that is held can be drawn."""
 
-    def __init__(self, ring: Ring, urn: Urn) -> None:
+    def __init__(self, ring: Ring, urn: WholeUrn) -> None:
         self._ring, self.urn = ring, urn
-        # The steps that are held now are scanned in slices. Later ones are judged as they arrive.
-        self._scanned, self._scan_end = ring.tail, ring.head
-        self.idle_links = 0  # followed for its upkeep since its last use
+        self._start = self._stop = ring.tail  # the positions that it has judged as held
 
     @property
     def ready(self) -> bool:
-        return self._scanned >= self._scan_end
+        return self._start == self._ring.tail and self._stop == self._ring.head
 
     def scan_slice(self) -> None:
-        start = max(self._scanned, self._ring.tail)
-        self._scanned = min(start + _SCAN_SLICE, self._scan_end)
-        self.judge(self._ring.slots_between(start, self._scanned))
+        """Does one slice of the work of catching up."""
+        ring = self._ring
+        if self._start < ring.tail:
+            # The slots of earlier positions have been used again, and are judged for that use.
+            start = max(self._start, ring.head - ring.slots)
+            self._start = min(start + _SCAN_SLICE, ring.tail)
+            self._judge(ring.slots_between(start, self._start))
+        if self._start == ring.tail:
+            start = max(self._stop, ring.tail)
+            self._stop = min(start + _SCAN_SLICE, ring.head)
+            self._judge_new(ring.slots_between(start, self._stop), start)
 
-    def judge(self, slots: Array) -> None:
-        self.urn.touch(slots)
+    def note(self, new_starts: list[Array], truncated_ends: list[Array]) -> None:
+        """`Store` explains these."""
 
-    def clear(self, slots: Array) -> None:
-        self.urn.touch(slots)
+    def _judge(self, slots: Array) -> None:
+        if len(slots):
+            self.urn.touch(slots)
 
-    def judge_near(self, starts: Array, ends: Array) -> None:
-        """Judges the steps whose windows reach these first and last steps of episodes."""
-
-    def draw(self, rng: np.random.Generator, count: int, distinct: bool) -> tuple[Array, Array]:
-        """Slots, and the chance of each."""
-        total = self.urn.total
-        if distinct:  # only where every step weighs 1, so the middle of each is a point
-            points = rng.choice(int(total), count, replace=False) + 0.5
-        else:
-            points = rng.random(count) * total
-        slots = self.urn.draw(points, rng)
-        return slots, self.urn.masses(slots) / total
+    def _judge_new(self, slots: Array, first_position: int) -> None:
+        self._judge(slots)
 
 
 class WindowIndex(Index):
@@ -62,9 +76,47 @@ class WindowIndex(Index):
     def __init__(self, window: Window, store: EpisodeStore, selector: Selector) -> None:
         self._window, self._store = window, store
         self._drawable = flags = np.zeros(store.ring.rows, bool)
+        self._starts: list[Array] = []
+        self._ends: list[Array] = []
         super().__init__(store.ring, SumTree(flags, None) if window.whole else selector.urn(flags))
 
-    def judge(self, slots: Array) -> None:
+    @property
+    def ready(self) -> bool:
+        return super().ready and not self._starts and not self._ends
+
+    def note(self, new_starts: list[Array], truncated_ends: list[Array]) -> None:
+        self._starts += new_starts if self._window.back else []
+        self._ends += truncated_ends
+        if len(self._starts) + len(self._ends) > _MOST_NOTES:
+            self._starts, self._ends = ([np.unique(each)] for each in self._noted())
+
+    def _noted(self) -> tuple[Array, Array]:
+        """Those that are still the first held of an episode, and still its last."""
+        store = self._store
+        starts, ends = (_held(each, store) for each in (self._starts, self._ends))
+        return starts[store.before[starts] == 0], ends[store.after[ends] < 0]
+
+    def _judge_new(self, slots: Array, first_position: int) -> None:
+        """Also the earlier steps whose windows reach these, or reach a start or end that is new."""
+        window, store, near = self._window, self._store, [slots]
+        starts, ends = self._noted() if self._starts or self._ends else (slots[:0], slots[:0])
+        self._starts, self._ends = [], []
+        if window.ahead > 1 or window.whole or window.finished:
+            earlier = store.before[slots]
+            earlier = earlier[earlier > 0].astype(np.int64)
+            ends = np.append(ends, earlier[self._ring.position_of(earlier) < first_position])
+        if len(starts):
+            near.append(links.reach(store.after, starts, window.back - 1))
+        if window.whole:
+            near.append(store.entries["oldest"][store.episode[ends]])
+        elif window.finished:
+            if len(ends := ends[store.entries["ending"][store.episode[ends]] != 0]):
+                near.append(links.reach(store.before, ends, int(store.extent(ends)[0].max())))
+        elif window.ahead > 1 and len(ends):
+            near.append(links.reach(store.before, ends, window.ahead - 2))
+        self._judge(_held(near, store))
+
+    def _judge(self, slots: Array) -> None:
         window, entries = self._window, self._store.entries
         episode, step = self._store.episode[slots], self._store.step[slots]
         drawable, finished = episode != 0, entries["ending"][episode] != 0
@@ -75,25 +127,8 @@ class WindowIndex(Index):
             drawable &= arrived if window.inside else arrived | finished
             drawable &= np.maximum(step - window.back, 0) >= entries["first"][episode]
             drawable &= (step >= window.earliest) & (step % window.period == 0)
-        self._drawable[slots] = drawable
-        self.urn.touch(slots)
-
-    def clear(self, slots: Array) -> None:
-        self._drawable[slots] = False
-        self.urn.touch(slots)
-
-    def judge_near(self, starts: Array, ends: Array) -> None:
-        window, store, near = self._window, self._store, []
-        if window.back and len(starts):
-            near.append(links.reach(store.after, starts, window.back - 1))
-            self.idle_links += min(window.back, store.episode_lengths(starts).max())
-        if window.ahead > 1 and len(ends):
-            near.append(links.reach(store.before, ends, window.ahead - 2))
-            self.idle_links += min(window.ahead, store.step[ends].max())
-        if window.whole:
-            near.append(store.entries["oldest"][store.episode[ends]])
-        if near:
-            self.judge(_without_padding(near).astype(np.int64))
+        self._drawable[slots] = drawable & finished if window.finished else drawable
+        super()._judge(slots)
 
 
 class Indexes:
@@ -108,29 +143,20 @@ class Indexes:
         return len(self._by_window)
 
     def get(self, window: Window) -> Index | None:
-        """The window's index, or None after one slice of the work of building it: ask again."""
+        """The window's index, or None after one slice of the work of catching up: ask again."""
+        self.follow_episodes()
         index = self._by_window.pop(window, None)
         if index is None and self._building is None:  # one at a time, so that each gets finished
             if len(self._by_window) == MAX_INDEXES:
                 del self._by_window[next(iter(self._by_window))]
             index = self._building = self._new_index(window)
         if index is not None:
-            self._by_window[window], index.idle_links = index, 0
-        if self._building is not None and (index is None or index is self._building):
-            self._building.scan_slice()
-            if self._building.ready:
-                self._building = None
+            self._by_window[window] = index
+        if (behind := index or self._building) and not behind.ready:
+            behind.scan_slice()
+        if self._building is not None and self._building.ready:
+            self._building = None
         return index if index is not None and index.ready else None
-
-    def added(self, slots: Array) -> None:
-        for index in self._by_window.values():
-            index.judge(slots)
-        self.follow_episodes()
-
-    def evicted(self, slots: Array) -> None:
-        for index in self._by_window.values():
-            index.clear(slots)
-        self.follow_episodes()
 
     def reweighed(self, slots: Array) -> None:
         if len(slots):
@@ -138,15 +164,12 @@ class Indexes:
                 index.urn.touch(slots)
 
     def follow_episodes(self) -> None:
-        """Call this after episodes have grown, ended or lost their oldest steps."""
+        """Call this after episodes were truncated, or have lost their oldest steps."""
         store = self._store
-        if any(window != _ANY_STEP for window in self._by_window):
-            starts, ends = map(_without_padding, (store.changed_starts, store.changed_ends))
-            for window, index in list(self._by_window.items()):
-                index.judge_near(starts, ends)
-                if index.idle_links > _IDLE_LINKS and index is not self._building:
-                    del self._by_window[window]
-        store.changed_starts, store.changed_ends = [], []
+        if store.new_starts or store.truncated_ends:
+            for index in self._by_window.values():
+                index.note(store.new_starts, store.truncated_ends)
+            store.new_starts, store.truncated_ends = [], []
 
     def _new_index(self, window: Window) -> Index:
         if window == _ANY_STEP:
@@ -155,7 +178,7 @@ class Indexes:
         return WindowIndex(window, self._store, self._selector)
 
 
-def _without_padding(parts: list[Array]) -> Array:
-    slots = np.concatenate([np.zeros(0, np.int32), *parts])
-    held: Array = slots[slots > 0]
+def _held(parts: list[Array], store: EpisodeStore) -> Array:
+    slots = np.concatenate([np.zeros(0, np.int64), *parts])
+    held: Array = slots[store.episode[slots] != 0]
     return held

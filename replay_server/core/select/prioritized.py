@@ -9,7 +9,7 @@ from replay_common.priorities import MIN_MASS
 from replay_common.settings import TableSpec
 from replay_common.steps import LatePriorities, Steps
 from replay_server.core.records import NUMBER, Buffers, Code, Encoded, Loaders, Relocate
-from replay_server.core.select.selector import Selector, Urn
+from replay_server.core.select.selector import Selector, WholeUrn
 from replay_server.core.select.sum_tree import SumTree
 from replay_server.core.store.ring import Ring
 
@@ -24,7 +24,7 @@ class Prioritized(Selector):
         super().__init__(spec, ring)
         self.masses = ring.column(np.float64)  # 0 in an empty slot
 
-    def urn(self, drawable: Array | None) -> Urn:
+    def urn(self, drawable: Array | None) -> WholeUrn:
         return SumTree(drawable, self.masses)
 
     def note(self, priorities: Array) -> None:

@@ -19,13 +19,18 @@ class Urn(Protocol):
     @property
     def total(self) -> float: ...
 
-    def touch(self, slots: Array) -> None:
-        """The masses of these slots have changed."""
-
     def draw(self, points: Array, rng: np.random.Generator) -> Array:
         """The slots that hold these points, which are in random order. So is the result."""
 
     def masses(self, slots: Array) -> Array: ...
+
+
+class WholeUrn(Urn, Protocol):
+    def touch(self, slots: Array) -> None:
+        """The masses of these slots have changed."""
+
+    def part(self, spans: list[slice]) -> Urn:
+        """Only these slots, which must be held. It is good until the next change."""
 
 
 class Selector(abc.ABC):
@@ -44,7 +49,7 @@ class Selector(abc.ABC):
         self.awaited: dict[int, tuple[Array, Array]] = {}
 
     @abc.abstractmethod
-    def urn(self, drawable: Array | None) -> Urn:
+    def urn(self, drawable: Array | None) -> WholeUrn:
         """Over the slots whose flags are set; or with None, over all that are held."""
 
     def note(self, priorities: Array) -> None:

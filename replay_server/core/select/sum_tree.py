@@ -3,6 +3,8 @@
 A batch pays for NumPy calls more than for arithmetic, so the tree is wide and shallow.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from replay_common.arrays import Array
@@ -17,6 +19,8 @@ _MOST_TOUCHED = 32_768
 _LEAVES_PER_TOUCH = 64  # what one more array in that list counts as
 _WORTH_THINNING = 512  # nodes: fewer are quicker to add up twice
 _RETRY_FACTOR = 0.618  # moves a point far from its edge, and onto no round number
+
+_Piece = tuple[Array, Array, Array]  # for some nodes: heights above the leaves, numbers and weights
 
 
 class SumTree:
@@ -68,9 +72,20 @@ class SumTree:
         rest = np.minimum(targets, self.total * _JUST_BELOW)
         nodes: Array = self._running[1:].searchsorted(rest, "right")
         rest -= self._running.take(nodes)
+        leaves, weights = self.descend(len(self._levels), nodes, rest)
+        if np.count_nonzero(weights) < len(weights):
+            leaves[weights == 0] = self.find(targets[weights == 0] * _RETRY_FACTOR)
+        return leaves
+
+    def descend(self, height: int, nodes: Array, rest: Array) -> tuple[Array, Array]:
+        """From points inside nodes that stand this high above the leaves, to leaves and weights.
+
+        BLAS may add up two rows in different orders, and so leave an empty leaf a hair's width.
+        The caller must try again where a weight is 0.
+        """
         count = len(rest)
         draws = np.arange(count)
-        for level in reversed(range(len(self._levels))):
+        for level in reversed(range(height)):
             children = self._children(level, nodes)
             running = _RUNNING_SUMS @ children.T  # [FAN_OUT + 1, draws]
             # Rounding may have left a point at or past its node's sum.
@@ -80,12 +95,30 @@ class SumTree:
             nodes = nodes * FAN_OUT + chosen
             if level:
                 rest -= running.take(chosen * count + draws)
-        # BLAS may add up two rows in different orders, and so leave an empty leaf a hair's width.
-        weights = children.take(draws * FAN_OUT + chosen)
-        if np.count_nonzero(weights) < count:
-            empty = weights == 0
-            nodes[empty] = self.find(targets[empty] * _RETRY_FACTOR)
-        return nodes
+        return nodes, children.take(draws * FAN_OUT + chosen)
+
+    def part(self, spans: list[slice]) -> "_Part":
+        self._mend()
+        pieces = [piece for span in spans for piece in self._cover(span.start, span.stop)]
+        return _Part(self, pieces)
+
+    def _cover(self, start: int, stop: int) -> Iterator[_Piece]:
+        """The fewest nodes that have just these leaves under them."""
+        for height in range(len(self._levels) + 1):
+            low, high = -(-start // FAN_OUT), stop // FAN_OUT  # the parents that lie wholly inside
+            is_last = height == len(self._levels) or low >= high
+            edges = [start, stop] if is_last else [start, low * FAN_OUT, high * FAN_OUT, stop]
+            nodes = np.concatenate(list(map(np.arange, edges[::2], edges[1::2])))
+            if height:
+                weights = self._levels[height - 1][nodes]
+            else:
+                weights = np.prod(
+                    [each.reshape(-1)[nodes] for each in self._factors], 0, np.float64
+                )
+            yield np.full(len(nodes), height), nodes, weights
+            if is_last:
+                return
+            start, stop = low, high
 
     def _children(self, level: int, nodes: Array) -> Array:
         """[nodes, FAN_OUT]"""
@@ -107,3 +140,33 @@ class SumTree:
                 nodes = np.append(nodes[:-1][nodes[1:] != nodes[:-1]], nodes[-1])
             sums[nodes] = self._children(level, nodes) @ _ONES
         np.add.accumulate(self._levels[-1], out=self._running[1:])
+
+
+class _Part:
+    """Some of a tree's leaves. It adds up those alone, so heavy ones outside cost no precision."""
+
+    def __init__(self, tree: SumTree, pieces: list[_Piece]) -> None:
+        self._tree, self.masses = tree, tree.masses
+        nothing = np.zeros(0, np.int64)
+        heights, nodes, weights = map(np.concatenate, zip((nothing,) * 3, *pieces, strict=True))
+        self._heights, self._nodes = heights[weights > 0], nodes[weights > 0]
+        self._running = np.append(0.0, np.cumsum(weights[weights > 0]))
+
+    @property
+    def total(self) -> float:
+        return float(self._running[-1])
+
+    def draw(self, points: Array, rng: np.random.Generator) -> Array:
+        rest = np.minimum(points, self.total * _JUST_BELOW)
+        chosen = self._running[1:].searchsorted(rest, "right")
+        rest -= self._running[chosen]
+        leaves, heights = self._nodes[chosen], self._heights[chosen]
+        is_empty = np.zeros(len(points), bool)
+        for height in range(1, heights.max() + 1):
+            if len(some := np.flatnonzero(heights == height)):
+                leaves[some], weights = self._tree.descend(height, leaves[some], rest[some])
+                is_empty[some] = weights == 0
+        if is_empty.any():
+            leaves[is_empty] = self.draw(points[is_empty] * _RETRY_FACTOR, rng)
+        drawn: Array = leaves
+        return drawn

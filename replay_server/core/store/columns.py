@@ -1,4 +1,4 @@
-"""Columns: how a shard keeps one field. There is one type of column for each codec."""
+"""Columns: how a shard keeps one field. Its codec decides the type of its column."""
 
 from collections.abc import Iterator
 
@@ -204,8 +204,33 @@ class BlobColumn(ChunkColumn):
         return shares
 
 
-COLUMNS: dict[type[Codec], type[Column]] = {
-    Plain: Column,
-    Compressed: ChunkColumn,
-    Blobs: BlobColumn,
+class UnpackedColumn(Column):
+    """A large field that can be written back. It comes in chunks, and is held as plain rows.
+
+    Its files have chunks too, so a field can become mutable from one start to the next.
+    """
+
+    def __init__(self, codec: Codec, ring: Ring) -> None:
+        self._field = codec.field
+        self.cells = ring.column(np.uint8, codec.field.row_bytes)
+
+    def take_in(self, cells: Array, chunks: Chunks | None) -> Array:
+        assert chunks is not None
+        return self._field.unpack(chunks, [cells])[0]
+
+    def encode(self, cells: Array) -> Buffers:
+        count, width = cells.shape
+        return [np.arange(1, count + 1), np.ones(count, np.uint8), np.full(count, width), cells]
+
+    decode = ChunkColumn.decode
+
+
+_COLUMNS: dict[type[Codec], tuple[type[Column], ...]] = {  # and then the one for a mutable field
+    Plain: (Column, Column),
+    Compressed: (ChunkColumn, UnpackedColumn),
+    Blobs: (BlobColumn,),
 }
+
+
+def column_for(codec: Codec, mutable: bool, ring: Ring) -> Column:
+    return _COLUMNS[type(codec)][mutable](codec, ring)

@@ -9,14 +9,15 @@ from replay_common.drawn import Outputs
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
 from replay_common.steps import RUN, TERMINATED, TRUNCATED, Name, Steps, names_of
-from replay_common.views.view import Reader
 from replay_server.core.store import links
 from replay_server.core.store.pool import Pool
 from replay_server.core.store.ring import Ring
 from replay_server.core.store.store import Break, Store
 
+_TRIES = 4  # entries for each episode that is wanted: most of the entries are in use
 
-class EpisodeStore(Store, Reader):
+
+class EpisodeStore(Store):
     """A slot holds a step: the observation acted on, and what came of it.
 
     The observation after an episode's newest step has no slot, and lives in the episode's entry.
@@ -80,7 +81,6 @@ class EpisodeStore(Store, Reader):
         self.after[0] = 0
         self.episode[slots] = numbers[run_of]
         self.step[slots] = np.arange(count) + (runs["start"] - firsts)[run_of]
-        self.changed_ends.append(earlier)
 
         self._release_last_obs(numbers)
         for field, rows in enumerate(steps.obs):
@@ -108,7 +108,7 @@ class EpisodeStore(Store, Reader):
         starts = following[self.episode.take(following, mode="clip") != 0]
         self.before[starts] = 0
         self.entries["first"][self.episode[starts]] = self.step[starts]
-        self.changed_starts.append(starts)
+        self.new_starts.append(starts)
 
         # An open episode can go too: its next run brings all that it needs to go on.
         emptied = -following[following < 0]
@@ -150,6 +150,51 @@ class EpisodeStore(Store, Reader):
 
     def behind(self, slots: Array, steps: int) -> Array:
         return links.walk(self.before, slots, steps)
+
+    def follow(self, slots: Array, counts: Array) -> Array:
+        ends = np.cumsum(counts)
+        addresses = np.empty(ends[-1], np.int32)
+        links.fill(addresses, ends - counts, self.after, slots, counts)
+        return addresses
+
+    def seek(self, slots: Array, distances: Array) -> Array:
+        episode, step = self.episode[slots], self.step[slots]
+        # Guess that the episode's steps lie evenly apart, as one writer leaves them.
+        newest = self.entries["newest"][episode]
+        other = np.where(newest == slots, self.before[slots], newest)  # any other step of it
+        apart = self.ring.position_of(other.astype(np.int64)) - self.ring.position_of(slots)
+        stride = np.abs(apart) / np.maximum(np.abs(self.step[other] - step), 1)
+        found = self.ring.slot_of(slots - 1 + np.rint(distances * stride).astype(np.int64))
+        missed = (self.episode[found] != episode) | (self.step[found] != step + distances)
+        for way, steps in (self.after, distances), (self.before, -distances):
+            if len(chosen := np.flatnonzero(missed & (steps > 0))):
+                found[chosen] = links.ends(way, slots[chosen], steps[chosen])
+        return found
+
+    def extent(self, slots: Array) -> tuple[Array, Array]:
+        episode, step = self.episode[slots], self.step[slots]
+        return step - self.entries["first"][episode], self.entries["length"][episode] - step - 1
+
+    def episode_starts(
+        self, count: int, length: int, rng: np.random.Generator, oldest: int
+    ) -> Array | None:
+        """Only those from position `oldest` on."""
+        entries = self.entries
+
+        def starts_of(numbers: Array) -> Array:
+            fits = (entries["ending"][numbers] != 0) | (entries["length"][numbers] >= length)
+            slots: Array = entries["oldest"][numbers[fits & (entries["first"][numbers] == 0)]]
+            if oldest > self.ring.tail:
+                slots = slots[self.ring.position_of(slots.astype(np.int64)) >= oldest]
+            return slots
+
+        room = len(entries["first"])
+        if room > _TRIES * count:  # so trying some at random is less work than looking at all
+            found = starts_of(rng.integers(room, size=_TRIES * count))
+            if len(found) >= count:
+                return found[:count]
+        found = starts_of(np.arange(room))
+        return found[rng.integers(len(found), size=count)] if len(found) else None
 
     def observations(
         self, name: str, addresses: Array, numbers: Iterable[int] | None = None
@@ -217,7 +262,7 @@ class EpisodeStore(Store, Reader):
 
     def _truncate(self, numbers: Array) -> None:
         self.entries["ending"][numbers] = TRUNCATED
-        self.changed_ends.append(self.entries["newest"][numbers])
+        self.truncated_ends.append(self.entries["newest"][numbers])
 
     def _release_last_obs(self, numbers: Array) -> None:
         for field in range(self.schema.obs_fields):

@@ -43,3 +43,14 @@ def fill(result: Array, places: Array, links: Array, slots: Array, lengths: Arra
         result[(places + offsets)[offsets < lengths]] = path[:-1][offsets < lengths]
         going = lengths > stride
         slots, places, lengths = path[-1, going], places[going] + stride, lengths[going] - stride
+
+
+def ends(links: Array, slots: Array, lengths: Array) -> Array:
+    """Where each slot's own number of links leads."""
+    found, going = slots.copy(), np.arange(len(slots))
+    while len(going):
+        stride = min(int(lengths.max()), max(_WALK_CELLS // len(going), 1))
+        path = walk(links, found[going], stride)
+        found[going] = path[np.minimum(lengths, stride), np.arange(len(going))]
+        going, lengths = going[lengths > stride], lengths[lengths > stride] - stride
+    return found

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from replay_common.arrays import Array
+from replay_common.arrays import Array, Rows
 from replay_common.chunks import Chunks
 from replay_common.drawn import Outputs
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
 from replay_common.steps import RUN, ChunkedSteps, Name, Steps
 from replay_server.core.records import Buffers
-from replay_server.core.store.columns import COLUMNS, BlobColumn, ChunkColumn
+from replay_server.core.store.columns import BlobColumn, ChunkColumn, column_for
 from replay_server.core.store.ring import Ring
 
 Break = tuple[int, int, int]  # a sender, its name for an episode, and the number of a step
@@ -24,16 +24,16 @@ class Store:
 
     def __init__(self, schema: Schema, spec: TableSpec, ring: Ring) -> None:
         self.schema, self.ring = schema, ring
-        codecs = map(spec.codec, schema.fields)
-        self.columns = [COLUMNS[type(codec)](codec, ring) for codec in codecs]
+        self.columns = [column_for(spec.codec(f), spec.is_mutable(f), ring) for f in schema.fields]
         self._chunked = {n: c for n, c in enumerate(self.columns) if isinstance(c, ChunkColumn)}
         self._varying = [column for column in self.columns if isinstance(column, BlobColumn)]
         self.open: dict[Name, int] = {}  # the entry of each open episode
         self.expected_breaks: set[Break] = set()  # while a snapshot is being restored
-        # Slots that became or stopped being the first or last held of their episode. Which steps
-        # are drawable near them may have changed. The indexes empty these lists.
-        self.changed_starts: list[Array] = []
-        self.changed_ends: list[Array] = []
+        # Slots that an eviction made the first held of their episode, and the last ones of episodes
+        # that were truncated. Which steps are drawable near them changes. The indexes empty these.
+        self.new_starts: list[Array] = []
+        self.truncated_ends: list[Array] = []
+        self.written: set[int] = set()  # the fields that have been written back
 
     @property
     def chunk_bytes(self) -> int:
@@ -59,6 +59,14 @@ class Store:
     def append(self, steps: Steps, order: Array | None) -> Array:
         """Stores steps that there is room for, in this order. Returns their slots."""
         return self._write(steps.rest, order, steps.count)
+
+    def write_back(self, positions: Array, fields: dict[int, Rows]) -> None:
+        """Into those of these steps that are held. Of repeated ones the last wins."""
+        held = self.ring.holds(positions)
+        slots, is_all = self.ring.slot_of(positions[held]), held.all()
+        for number, rows in fields.items():
+            self.columns[number].cells[slots] = rows if is_all else rows[held]
+        self.written |= fields.keys()
 
     def truncate(self, names: list[Name]) -> None:
         """Ends those of these episodes that are open."""

@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from replay_common.arrays import Array
+from replay_common.arrays import Array, Rows
 from replay_common.schema import Schema
 from replay_common.steps import Insertion, Name, Steps
 from replay_common.wire import replay_pb2 as pb
@@ -175,6 +175,31 @@ class UpdatePriorities(RingChange):
 
     def apply(self, table: TableShard) -> None:
         table.reweigh(self.positions, self.priorities)
+
+
+@dataclass
+class WriteBack(RingChange):
+    """New values for mutable fields. A snapshot has these for every step, since blocks are old."""
+
+    code = Code.WRITE_BACK
+    positions: Array
+    fields: dict[int, Rows]
+
+    def encode(self, table: TableShard) -> Buffers:
+        return [self.positions, np.array(list(self.fields), "<u8"), *self.fields.values()]
+
+    @classmethod
+    def decode(cls, buffers: Buffers, table: TableShard, positions: Positions) -> Self:
+        stored, fields = np.frombuffer(buffers[0], "<i8"), {}
+        for number, rows in zip(
+            np.frombuffer(buffers[1], "<u8").tolist(), buffers[2:], strict=True
+        ):
+            table.spec.check_mutable(field := table.schema.fields[number])
+            fields[number] = np.frombuffer(rows, np.uint8).reshape(len(stored), field.row_bytes)
+        return cls(positions.kept(stored), fields)
+
+    def apply(self, table: TableShard) -> None:
+        table.store.write_back(self.positions, self.fields)
 
 
 @dataclass

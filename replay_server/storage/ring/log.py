@@ -15,7 +15,7 @@ _LEDGER_EVERY = 0.25  # seconds
 
 
 class RingLog(DiskLog[TableShard]):
-    when_full = "inserts are refused, and priority updates are kept in memory only. Draws go on"
+    when_full = "inserts are refused, and updates are kept in memory only. Draws go on"
 
     def __init__(self, restore: RingRestore, fsync: Fsync) -> None:
         super().__init__(RingCompactor(restore), fsync)

@@ -1,8 +1,8 @@
 """A snapshot of a ring, which is written while the table goes on changing.
 
 Only what may change is copied at the moment at which the new journal begins. Rows and masses are
-read afterwards, a slice at a time, and that is sound: a row never changes, one that is evicted
-meanwhile is evicted by the journal too, and the journal sets again any mass that has changed.
+read afterwards, a slice at a time, and that is sound: a row that is evicted meanwhile is evicted by
+the journal too, and the journal sets again any mass or mutable field that has changed.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+import numpy as np
 from pydantic import Field
 
 from replay_common.limits import MIB
@@ -21,7 +22,13 @@ from replay_server.core.table import TableShard
 from replay_server.storage import layout
 from replay_server.storage.files import frame
 from replay_server.storage.layout import Count, Settings, State
-from replay_server.storage.ring.changes import AppendRows, SetCounters, SetLedger, SetSchema
+from replay_server.storage.ring.changes import (
+    AppendRows,
+    SetCounters,
+    SetLedger,
+    SetSchema,
+    WriteBack,
+)
 from replay_server.storage.snapshot import SnapshotWriter
 
 _SLICE_BYTES = 2 * MIB  # requests wait while one slice is read
@@ -117,3 +124,14 @@ class RingSnapshot(SnapshotWriter):
         yield from self._schema
         yield self._copied
         yield from self._table.selector.save_steps(self.state.inserted, _SLICE_BYTES)
+        yield from self._written_back()
+
+    def _written_back(self) -> Iterator[Encoded]:
+        table, start, end = self._table, 0, self.state.inserted
+        columns = {number: table.store.columns[number].cells for number in table.store.written}
+        steps = _SLICE_BYTES // (8 + sum(cells.shape[1] for cells in columns.values())) + 1
+        while columns and (start := max(start, table.evicted)) < end:
+            stop = min(start + steps, end)
+            fields = {n: table.ring.read(cells, start, stop) for n, cells in columns.items()}
+            yield WriteBack(np.arange(start, stop), fields).record(table)
+            start = stop

@@ -239,7 +239,7 @@ class TableAgainstTwin(RuleBasedStateMachine):
         if not masses:
             return
         distinct = self.kind != "prioritized"
-        drawn, _ = self.table.draw(index, view, len(masses), distinct)
+        drawn, _ = self.table.draw(self.table.drawable(index), view, len(masses), distinct)
         positions = self.table.keys.positions(drawn.keys).tolist()
         assert not distinct or sorted(positions) == list(masses)
         chances = np.array([masses[each] for each in positions]) / sum(masses.values())

@@ -34,7 +34,9 @@ def test_the_newest_items_outlive_wrapping_trimming_and_releasing_pages(width):
         limit = int(table.bytes * rng.choice([1, 0.95, 0.5]))
         table.trim(limit)
         assert table.bytes <= limit or len(table.ring) == 1
-        drawn, _ = table.draw(table.indexes.get(Window()), Items(), len(table.ring), distinct=True)
+        drawn, _ = table.draw(
+            table.drawable(table.indexes.get(Window())), Items(), len(table.ring), distinct=True
+        )
         positions = table.keys.positions(drawn.keys)
         assert sorted(positions) == list(range(table.ring.tail, table.ring.head))
         assert_identical(nested(drawn)["item"], twin.observation(positions, width))
@@ -53,7 +55,7 @@ def test_the_top_of_the_random_range_draws_a_live_item_with_its_own_probability(
     table, priorities = item_table("prioritized", 100, twin.SMALL), np.array([0.1, 1e12, 0.3])
     table._rng = Top()
     insert(table, 3, twin.SMALL, priorities)
-    drawn, _ = table.draw(table.indexes.get(Window()), Items(), 1, distinct=False)
+    drawn, _ = table.draw(table.drawable(table.indexes.get(Window())), Items(), 1, distinct=False)
     masses = (priorities + table.spec.epsilon) ** table.spec.alpha
     assert nested(drawn)["item"]["id"] == [2]
     assert drawn.probabilities == pytest.approx([masses[2] / masses.sum()], rel=1e-12)

@@ -9,7 +9,8 @@ from replay_client import Sequences
 from replay_common.nests import infer
 from replay_common.schema import Schema
 from replay_common.steps import RUN, Steps
-from replay_server.core.select import indexes
+from replay_server.core.store import links
+from replay_server.core.store.links import reach
 from tests.server.core.columns import insert_steps, table_shard, table_spec
 
 
@@ -59,13 +60,17 @@ def test_open_episodes_that_arrive_step_by_step_take_little_more_than_their_step
     assert table.bytes - at_first == 29 * 100 * (1 + 1 + 4)
 
 
-def test_an_index_is_dropped_only_once_nobody_draws_from_it(monkeypatch):
-    monkeypatch.setattr(indexes, "_IDLE_LINKS", 100)
-    table = table_of("uniform", obs_fields=1)
-    used, idle = (Sequences(length, pad=False).window for length in (10, 11))
-    first = {window: table.indexes.get(window) for window in (used, idle)}
-    for number in range(30):
-        step_all(table, 1, number)
-        assert table.indexes.get(used) is first[used]
-    assert len(table.indexes) == 1
-    assert table.indexes.get(idle).urn.total == 20
+def test_inserts_follow_no_links_for_the_views_in_use(monkeypatch):
+    table, walks = table_of("uniform", obs_fields=1), []
+    window = Sequences(10, past=5, pad=False).window
+    table.indexes.get(window)
+    monkeypatch.setattr(links, "reach", lambda *given: walks.append(given) or reach(*given))
+    for number in range(130):  # 100 episodes, of which the table holds 100 steps each
+        step_all(table, 100, number)
+    assert not walks
+    assert table.indexes.get(window).urn.total == 100 * (100 - 14)
+    walks.clear()
+    for number in range(130, 133):
+        step_all(table, 100, number)
+    assert table.indexes.get(window).urn.total == 100 * (100 - 14)
+    assert len(walks) == 2  # from the new starts, and from the old ends

@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from replay_client import Episodes, ReplayError, Sequences, Transitions
-from replay_client.drawing.assemble import assemble
+from replay_client.drawing.assemble import Round, assemble
 from replay_common.nests import infer
 from replay_common.views.choice import choose
 from replay_common.wire import replay_pb2 as pb
@@ -72,7 +72,7 @@ def sound_requests(spec, width):
     opening = pb.InsertRequest.Open(table="t", schema=schema, writer=1)
     writes = [traffic.request(1, spec) for _ in range(4)]
     writes[0].open.CopyFrom(opening)
-    write_updates(updates, np.arange(5), np.ones(5))
+    write_updates(updates, np.arange(5), {None: np.ones(5)})
     draws = [
         pb.SampleRequest(updates=updates, draw=pb.Draw(view=write_view(view), count=2))
         for view in VIEWS
@@ -181,7 +181,8 @@ async def _check(kind, method, change, width):
 def _check_batch(drawn, view):
     assert ((drawn.probabilities > 0) & (drawn.probabilities <= 1 + 1e-9)).all()
     try:
-        assemble([drawn], np.arange(3), choose(view, drawn.schema, ()), 1)
+        [batch] = assemble(Round([drawn], np.arange(3), choose(view, drawn.schema, ()), 1), None)
+        batch.finish(0.4)
     except ReplayError as error:  # A shard reads no more of a picture than its header.
         assert "a stored JPEG can't be decoded" in str(error)
 

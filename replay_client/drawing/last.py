@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from replay_client.drawing.assemble import nested
+from replay_client.drawing.assemble import only_draw
 from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
 from replay_common.draws import Shortfall, step_view
@@ -11,7 +11,7 @@ from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.draws import read_drawn
 
 
-def newest(cluster: Cluster, table: str, deadline: Deadline) -> Any:
+def last_item(cluster: Cluster, table: str, deadline: Deadline) -> Any:
     cluster.table(table, deadline)
     empty = Shortfall(f"table {table!r} has 0 steps, needs 1", lacks_data=True)
     while True:
@@ -24,4 +24,4 @@ def newest(cluster: Cluster, table: str, deadline: Deadline) -> Any:
     sender = max(found, key=lambda reply: reply.time).writer
     last = max((r for r in found if r.writer == sender), key=lambda r: (r.tally, r.time))
     drawn = read_drawn(last.drawn)
-    return nested(drawn, choose(step_view(drawn.schema), drawn.schema, ()), batches=None)[0]
+    return only_draw(drawn, choose(step_view(drawn.schema), drawn.schema, ()))
