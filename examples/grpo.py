@@ -151,7 +151,7 @@ def generate(args: argparse.Namespace, address: str, index: int) -> None:
                 rows = {name: column.repeat(SAMPLES) for name, column in lease.data.items()}
                 rows |= policy.sample(rows["prompt"])
                 sizes = [SAMPLES] * len(lease.keys)
-                lease.ack(rows, sizes=sizes, version=int(published["updates"]))
+                lease.ack(rows, sizes=sizes, version=published["updates"])
 
 
 def score(address: str) -> None:

@@ -88,7 +88,7 @@ def act(args: argparse.Namespace, address: str, index: int, groups: int) -> None
                 ended = terminated | truncated
             unrolls = {name: np.stack([step[name] for step in steps], 1) for name in steps[0]}
             unrolls["obs"] = np.concatenate([unrolls["obs"], obs[:, None]], 1)
-            actor.insert_group(TABLE.name, unrolls, version=int(published["updates"]))
+            actor.insert_group(TABLE.name, unrolls, version=published["updates"])
             actor.flush()  # waits for room, or unrolls would grow old in the actor
 
 

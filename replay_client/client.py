@@ -1,14 +1,14 @@
 """What actors and learners have in common."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
 from replay_client.info import TableInfo, table_info
 from replay_client.queues.lease import Lease
 from replay_client.queues.link import QueueLink
-from replay_client.queues.taking import Leases, take_one
+from replay_client.queues.taking import Leases, not_as_an_end, take_one
 from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
 from replay_client.session.link import TableLink
@@ -71,6 +71,10 @@ class Client(Generic[Link]):
             raise link.spec.wrong_kind()
         return link
 
+    def _queue_to_take_from(self, table: str, deadline: Deadline) -> QueueLink:
+        with not_as_an_end():
+            return self._queue(table, deadline)
+
     def _make_link(self, session: Session, cluster: Cluster, table: str) -> TableLink:
         make = QueueLink if cluster.tables[table].traits.queue else self._new_link
         return make(session, cluster, table)
@@ -106,7 +110,7 @@ class Client(Generic[Link]):
         `min_version` are dropped. Once none can come any more, it raises `QueueEndedError`.
         """
         deadline = self._session.deadline(timeout)
-        link = self._queue(table, deadline)
+        link = self._queue_to_take_from(table, deadline)
         take = checked_take(link.spec, stage, groups, at_least, min_version, checked_paths(fields))
         return take_one(self, link, take, deadline)
 
@@ -121,9 +125,9 @@ class Client(Generic[Link]):
         min_version: int | None = None,
         fields: Iterable[str] | None = None,
         timeout: float | None = None,
-    ) -> Iterator[Lease]:
+    ) -> Leases:
         """Takes, up to `prefetch` ahead, until the queue has ended. `timeout` is for each one."""
-        link = self._queue(table, self._session.deadline(timeout))
+        link = self._queue_to_take_from(table, self._session.deadline(timeout))
         take = checked_take(link.spec, stage, groups, at_least, min_version, checked_paths(fields))
         prefetch = whole_number("prefetch", prefetch, 0, MAX_PREFETCHED_LEASES)
         return Leases(self, link, take, prefetch, timeout)

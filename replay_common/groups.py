@@ -124,16 +124,14 @@ class Groups:
         """Refuses groups that the queue could not hold even if it were empty."""
         if not self.sizes.all():
             raise InvalidInputError("a group needs at least one row")
-        check_group(spec, max_bytes, int(self.sizes.max()), int(self.bytes.max()))
-
-
-def check_group(spec: TableSpec, max_bytes: int, rows: int, size: int) -> None:
-    limits.within("bytes in one group", size, limits.MAX_GROUP_BYTES)
-    if rows > spec.capacity or size > max_bytes:
-        raise InvalidInputError(
-            f"a group of {rows:,} rows and {size:,} bytes can never fit in queue {spec.name!r}, "
-            f"whose capacity is {spec.capacity:,} rows and whose max_bytes is {max_bytes:,}"
-        )
+        rows, size = int(self.sizes.max()), int(self.bytes.max())
+        limits.within("bytes in one group", size, limits.MAX_GROUP_BYTES)
+        if rows > spec.capacity or size > max_bytes:
+            raise InvalidInputError(
+                f"a group of {rows:,} rows and {size:,} bytes can never fit in queue "
+                f"{spec.name!r}, whose capacity is {spec.capacity:,} rows and whose max_bytes is "
+                f"{max_bytes:,}"
+            )
 
 
 def is_compressed(field: Field, spec: TableSpec) -> bool:

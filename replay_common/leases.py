@@ -1,10 +1,9 @@
 """What a worker asks of a queue: a take, and then an ack. replay.proto explains their fields."""
 
-import numbers
 from dataclasses import dataclass
 
 from replay_common import limits
-from replay_common.arrays import Array
+from replay_common.arrays import Array, as_array
 from replay_common.errors import InvalidInputError
 from replay_common.groups import Groups
 from replay_common.settings import TableSpec
@@ -53,10 +52,16 @@ def checked_take(
                 f"a take of at least {least:,} groups can never be filled, since queue "
                 f"{spec.name!r} has {setting}={bound:,}: take fewer, lower at_least, or raise that"
             )
-    if min_version is None or (isinstance(min_version, numbers.Integral) and min_version < 0):
-        min_version = 0  # `step - 2` starts below 0
-    oldest = limits.whole_number("min_version", min_version, 0, MAX_VERSION)
-    return Take(number, most, least, oldest, paths)
+    # `step - 2` starts below 0.
+    oldest = 0 if min_version is None else checked_version("min_version", min_version, -MAX_VERSION)
+    return Take(number, most, least, max(oldest, 0), paths)
+
+
+def checked_version(name: str, value: object, least: int = 0) -> int:
+    """A step that was published with the weights comes back as an array without axes."""
+    if getattr(value, "shape", None) == ():
+        value = as_array(value, name).item()
+    return limits.whole_number(name, value, least, MAX_VERSION)
 
 
 def check_sizes(sizes: Array, keep: Array | None) -> None:

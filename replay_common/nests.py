@@ -134,7 +134,7 @@ def child_path(path: str, key: Key) -> str:
 def _all_scalars(values: Any) -> bool:
     """In a batch such a list can only be the leading axis, since no scalar has one."""
     return len(values) > 0 and all(
-        isinstance(v, int | float | complex | np.generic) for v in values
+        isinstance(v, int | float | complex | np.generic | None) for v in values
     )
 
 
@@ -173,8 +173,16 @@ def count_rows(nest: Nest, batch: Any) -> int:
         paths.setdefault(field.count_rows(leaf), field.path)
     if len(paths) > 1:
         rows = ", ".join(f"{path} has {count:,}" for count, path in paths.items())
-        raise InvalidInputError(f"every field of a batch needs the same number of rows: {rows}")
+        advice = f". Each entry of a list is a field: stack rows. {RAGGED_ADVICE}"
+        raise InvalidInputError(
+            f"every field of a batch needs the same number of rows: {rows}"
+            + (advice if _has_list(nest) else "")
+        )
     return next(iter(paths))
+
+
+def _has_list(nest: Nest) -> bool:
+    return isinstance(nest, Branch) and (nest.kind == "list" or any(map(_has_list, nest.children)))
 
 
 def flatten(nest: Nest, value: Any, lead: tuple[int, ...] = ()) -> list[Array]:

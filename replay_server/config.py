@@ -1,7 +1,7 @@
 """Settings: a table's, and all that one shard process is told."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -35,10 +35,20 @@ def _not_bool(value: Any) -> Any:
     return value
 
 
+def _not_a_set(value: Any) -> Any:
+    if isinstance(value, Set):
+        raise ValueError("should be a list, since a set has no order")
+    return value
+
+
 _Number = BeforeValidator(_not_bool)
 _Paths = Annotated[tuple[str, ...], Field(max_length=limits.MAX_FIELDS)]
 _Name = Annotated[str, Field(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
-_Stages = Annotated[tuple[_Name, ...], Field(min_length=1, max_length=limits.MAX_STAGES)]
+_Stages = Annotated[
+    tuple[_Name, ...],
+    Field(min_length=1, max_length=limits.MAX_STAGES),
+    BeforeValidator(_not_a_set),
+]
 _QUEUE_SETTINGS = ("stages", "max_started", "lease", "order")
 _DRAW_SETTINGS = ("min_size", "samples_per_insert", "alpha", "epsilon")
 _ONLY_STAGE = "default"  # its name, in a queue that names none

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from replay_client.writing.bulk import stacked
 from replay_common import limits
 from replay_common.arrays import Array, as_array, as_rows
 from replay_common.errors import InvalidInputError
@@ -32,9 +33,11 @@ def in_columns(
     data: Any, sizes: Array, replace: bool, spec: TableSpec, fixed: Schema | None
 ) -> Groups:
     """Fields that the next stage has `fixed` are cast to its types, where nothing is lost."""
-    known = fixed.fields if fixed else ()
+    known, wanted = fixed.fields if fixed else (), int(sizes.sum())
+    if not fixed:
+        data = stacked(data, "item", wanted, spec.field_types)
     schema = Schema({"item": spec.field_types.infer(data, "item", batched=True, known=known)})
-    rows, wanted = count_rows(schema.parts["item"], data), int(sizes.sum())
+    rows = count_rows(schema.parts["item"], data)
     if rows != wanted and replace:
         raise InvalidInputError(f"sizes add up to {wanted:,}, but the data has {rows:,} rows")
     if rows != wanted:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from replay_client.queues.schemas import Schemas
 from replay_common.arrays import as_objects
 from replay_common.chunks import pack_each
 from replay_common.errors import InvalidInputError
@@ -14,10 +15,10 @@ from replay_common.groups import (
     GROUP_OVERHEAD,
     PART_OVERHEAD,
     Groups,
-    check_group,
     check_request,
     is_compressed,
 )
+from replay_common.limits import MAX_GROUP_BYTES
 from replay_common.nests import count_rows
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
@@ -32,19 +33,14 @@ class GroupEntry(ItemEntry):
 
 
 class GroupBuilder:
-    def __init__(self, schema: Schema, spec: TableSpec, max_bytes: int) -> None:
-        self._schema, self._spec, self._max_bytes = schema, spec, max_bytes
-        self._nest, self._compressed = (
-            schema.parts["item"],
-            [is_compressed(f, spec) for f in schema.fields],
-        )
-        self._copy_item, self._copier = (
-            self._nest.copier(),
-            functools.lru_cache(64)(self._new_copier),
-        )
-        self._group_bytes = GROUP_OVERHEAD + PART_OVERHEAD * (
-            len(schema.fields) + sum(self._compressed)
-        )
+    def __init__(self, schema: Schema, spec: TableSpec, schemas: Schemas) -> None:
+        self._schema, self._spec, self._schemas = schema, spec, schemas
+        self._nest = schema.parts["item"]
+        self._copy_item = self._nest.copier()
+        self._copier = functools.lru_cache(64)(self._new_copier)
+        self._compressed = [is_compressed(field, spec) for field in schema.fields]
+        parts = len(schema.fields) + sum(self._compressed)
+        self._group_bytes = GROUP_OVERHEAD + PART_OVERHEAD * parts
         self._row_bytes = sum(PART_OVERHEAD if f.varies else f.row_bytes for f in schema.fields)
 
     def copy_item(self, item: Any, priority: float) -> tuple[ItemEntry, int]:
@@ -53,8 +49,8 @@ class GroupBuilder:
         size = self._group_bytes + self._row_bytes
         for number in self._schema.varying:
             size += len(entry[number])
-        check_group(self._spec, self._max_bytes, 1, size)
         entry += 1, priority, 0
+        self._check_room(entry, 1, size)
         return entry, size
 
     def copy_group(self, batch: Any, priority: float, version: int) -> tuple[GroupEntry, int, int]:
@@ -64,9 +60,13 @@ class GroupBuilder:
         size = self._group_bytes + rows * self._row_bytes
         for number in self._schema.varying:
             size += sum(map(len, entry[number]))
-        check_group(self._spec, self._max_bytes, rows, size)
         entry += rows, priority, version
+        self._check_room(entry, rows, size)
         return entry, rows, size
+
+    def _check_room(self, entry: ItemEntry, rows: int, size: int) -> None:
+        if rows > self._spec.capacity or size > min(self._schemas.max_bytes, MAX_GROUP_BYTES):
+            self._schemas.check_room(self.build([entry]))  # compressed, it may fit after all
 
     def _new_copier(self, rows: int) -> Copier:
         if not rows:

@@ -26,6 +26,7 @@ class Claim:
 
     def __init__(self, take: Take, timeout: float | None) -> None:
         self.name, self.take, self.timeout = secrets.randbits(63) + 1, take, timeout
+        self.made = time.monotonic()
 
 
 class Claims:
@@ -53,6 +54,12 @@ class Claims:
         self._worker.start(lambda: self._calls.send(call, before))
         self._worker.wake()
         return claim
+
+    def has_lapsed(self, claim: Claim) -> bool:
+        """For a take that was granted. Only the shard knows, once it is old enough to have."""
+        if time.monotonic() - claim.made < self._calls.spec.lease:
+            return False
+        return bool(self._calls.ask(pb.QueueRequest(renew=[claim.name])).not_open)
 
     def ack(self, ack: Ack) -> None:
         """Sends it, for `ack_answer` to wait for."""

@@ -9,10 +9,9 @@ import numpy as np
 from replay_client.queues.builder import GroupBuilder, GroupEntry
 from replay_client.queues.link import QueueLink
 from replay_client.writing.bulk import warn_of_lists
-from replay_common import limits
 from replay_common.arrays import as_rows
 from replay_common.groups import Groups
-from replay_common.leases import MAX_VERSION
+from replay_common.leases import checked_version
 from replay_common.nests import count_rows, flatten
 from replay_common.priorities import signed_priorities
 from replay_common.schema import Schema
@@ -27,7 +26,7 @@ def insert(link: QueueLink, item: Any, priority: Any) -> None:
 
 def insert_group(link: QueueLink, batch: Any, priority: Any, version: object) -> None:
     priority = _checked_priority(priority)
-    number = limits.whole_number("version", version, 0, MAX_VERSION)
+    number = checked_version("version", version)
 
     def copy(builder: GroupBuilder) -> tuple[GroupEntry, int, int]:
         return builder.copy_group(batch, priority, number)
@@ -44,7 +43,7 @@ def insert_batch(link: QueueLink, batch: Any, priorities: Any) -> None:
             return None
         groups = Groups.of(schema, link.spec, rows, np.ones(count, np.int64))
         groups.priorities = groups.priorities if given is None else given
-        groups.check_room(link.spec, link.schemas.max_bytes)
+        link.schemas.check_room(groups)
         return groups
 
     if groups := build(_schema(link, batch, True, build)):
@@ -55,7 +54,7 @@ def _builder(
     link: QueueLink, value: Any, batched: bool, check: Callable[[GroupBuilder], object]
 ) -> GroupBuilder:
     def builder_for(schema: Schema) -> GroupBuilder:
-        return GroupBuilder(schema, link.spec, link.schemas.max_bytes)
+        return GroupBuilder(schema, link.spec, link.schemas)
 
     link.builder = builder_for(_schema(link, value, batched, lambda new: check(builder_for(new))))
     return link.builder

@@ -13,10 +13,9 @@ from replay_client.queues.claims import Claim
 from replay_client.queues.link import QueueLink
 from replay_client.session.session import BRIEF_FLUSH
 from replay_client.session.stream import refusal_error
-from replay_common import limits
 from replay_common.errors import InvalidInputError, LeaseLostError
 from replay_common.groups import Groups
-from replay_common.leases import MAX_VERSION, Ack, check_sizes
+from replay_common.leases import Ack, check_sizes, checked_version
 from replay_common.nests import unflatten
 from replay_common.views.choice import choose
 from replay_common.views.items import Items
@@ -50,6 +49,7 @@ class Lease:
         self._client = client  # kept alive, since a dropped client closes
         self._link, self._claim, self._keys, self._sizes = link, claim, groups.keys, groups.sizes
         self._ending: _Ending | None = None
+        self._exit_acks = True
         nest = choose(Items(), groups.schema, claim.take.fields).nests["item"]
         self.data = unflatten(nest, iter(groups.decoded()))
         self.keys, self.sizes = groups.keys.copy(), groups.sizes.copy()
@@ -70,15 +70,17 @@ class Lease:
         link.session.check_open()
         if self._conclude():  # an ack that was interrupted, or timed out, has counted meanwhile
             return
+        next_stage, count = self._claim.take.stage + 1, len(self._keys)
+        # If this ack fails, a bare one must not send the old rows on in its place.
+        self._exit_acks = next_stage == len(link.spec.stages)
         if sizes is None and isinstance(data, Mapping) and not data:
             data = None
         if data is None and sizes is not None:
             raise InvalidInputError("sizes are for data that replaces the rows: give that too")
-        next_stage, count = self._claim.take.stage + 1, len(self._keys)
         if data is not None and next_stage == len(link.spec.stages):
             raise link.spec.no_next_stage()
         if version is not None:
-            version = limits.whole_number("version", version, 0, MAX_VERSION)
+            version = checked_version("version", version)
         keep = None if keep is None else checked_keep(keep, count)
         replace = sizes is not None
         sizes = checked_sizes(sizes, count) if replace else self._sizes
@@ -92,8 +94,9 @@ class Lease:
                 return self._send(Ack(self._claim.name, self._keys, groups, replace, version, keep))
             except InvalidInputError:
                 # Another worker may just have fixed the next stage's dtypes.
-                if fixed == (fixed := link.schemas.ask(next_stage)):
+                if (latest := link.schemas.ask(next_stage)) == fixed:
                     raise
+                fixed = latest
 
     def release(self) -> None:
         """Puts the groups back in their old places, unless the lease is over already."""
@@ -137,7 +140,7 @@ class Lease:
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
         try:
-            if kind is None and self._ending is None:
+            if kind is None and self._ending is None and self._exit_acks:
                 self.ack()
         finally:
             self._release(BRIEF_FLUSH)

@@ -51,6 +51,8 @@ class QueueLink(TableLink):
         """Waits until the link can take more, and then takes the entry."""
         if (stream := self._stream) is None:
             stream = self._worker.run(self._open)
+        if not self._is_busy:  # others may have filled the room since the shard last told of it
+            self._window = self._least_window()
         window = self._window if by_rows else np.inf
         if self._unsent_rows + stream.unconfirmed >= window or not stream.has_room():
             self._worker.run(self._send)
@@ -141,14 +143,16 @@ class QueueLink(TableLink):
         self._in_flight, self._is_busy = self._in_flight + 1, True
         self._open().send(Request(payload, payload, groups.rows, self._answered))
 
+    def _least_window(self) -> int:
+        return min(max(_LEAST_WINDOW, int(self.spec.capacity * _WINDOW_SHARE)), USUAL_STEPS)
+
     def _answered(self, response: pb.QueueResponse) -> None:
         """On the stream's thread."""
-        least = max(_LEAST_WINDOW, int(self.spec.capacity * _WINDOW_SHARE))
-        self._window = min(max(response.room, least), USUAL_STEPS)
+        self._window = max(min(response.room, USUAL_STEPS), self._least_window())
         self._ended = response.refusal.code == pb.Refusal.ENDED
         if response.HasField("refusal"):
             rows = response.refusal.steps
-            lost = f"{rows:,} rows were not stored: " if rows else ""
+            lost = f"{rows:,} of the rows inserted earlier were not stored: " if rows else ""
             error = refusal_error(response.refusal, lost)
             self.session.report(InputEndedError(*error.args) if self._ended else error)
         self._worker.post(self._send_if_quiet)

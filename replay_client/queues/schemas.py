@@ -1,6 +1,8 @@
-"""What a client knows of the schemas of a queue's stages."""
+"""What a client knows of the schemas of a queue's stages, and of its limit in bytes."""
 
 from replay_client.queues.calls import Calls
+from replay_common.errors import InvalidInputError
+from replay_common.groups import Groups
 from replay_common.schema import Schema
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.schemas import parse_schema, write_schema
@@ -15,6 +17,14 @@ class Schemas:
     def get(self, stage: int) -> Schema | None:
         """None until a group has reached the stage."""
         return self._known.get(stage) or self.ask(stage)
+
+    def check_room(self, groups: Groups) -> None:
+        """Refuses groups that could never fit, by the limits that the shard has now."""
+        try:
+            groups.check_room(self._calls.spec, self.max_bytes)
+        except InvalidInputError:
+            self.ask(0)  # it may have restarted with higher ones
+            groups.check_room(self._calls.spec, self.max_bytes)
 
     def ask(self, stage: int, proposal: Schema | None = None) -> Schema | None:
         """The stage's schema as the shard has it now, which is the proposal if it had none."""

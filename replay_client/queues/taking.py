@@ -1,7 +1,9 @@
 """Takes, one at a time or ahead of the worker."""
 
 import collections
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Self
 
 from replay_client.queues.claims import Claim
@@ -10,10 +12,19 @@ from replay_client.queues.link import QueueLink
 from replay_client.session.deadline import Deadline
 from replay_client.session.session import BRIEF_FLUSH
 from replay_client.session.stream import refusal_error
-from replay_common.errors import QueueEndedError
+from replay_common.errors import InputEndedError, InvalidInputError, QueueEndedError
 from replay_common.leases import Take
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.queues import read_groups
+
+
+@contextlib.contextmanager
+def not_as_an_end() -> Iterator[None]:
+    """A take may report an earlier insert's refusal, which must not look like its stage's end."""
+    try:
+        yield
+    except InputEndedError as error:
+        raise InvalidInputError(*error.args) from None
 
 
 def take_one(client: object, link: QueueLink, take: Take, deadline: Deadline) -> Lease:
@@ -42,7 +53,8 @@ class Leases:
     def __next__(self) -> Lease:
         if self._closed:
             raise StopIteration
-        self._link.session.check()
+        with not_as_an_end():
+            self._link.session.check()
         try:
             lease = self._next(self._link.session.deadline(self._timeout))
         except QueueEndedError:
@@ -58,6 +70,9 @@ class Leases:
         if not self._ahead:
             return take_one(self._client, link, self._take, deadline)
         response = _wait(link, self._ahead[0], deadline)  # after a timeout it keeps its turn
+        if response.HasField("groups") and link.claims.has_lapsed(self._ahead[0]):
+            self._release_ahead()  # all, or a new take could wait behind them for their groups
+            return take_one(self._client, link, self._take, deadline)
         claim = self._ahead.popleft()
         try:
             return _lease(self._client, link, claim, response, deadline)
@@ -68,9 +83,12 @@ class Leases:
     def close(self) -> None:
         self._closed = True
         if self._ahead and self._link.session.is_open:
-            self._link.claims.release([claim.name for claim in self._ahead])
-            self._ahead.clear()
+            self._release_ahead()
             self._link.claims.wait_for_releases(self._link.session.deadline(BRIEF_FLUSH))
+
+    def _release_ahead(self) -> None:
+        self._link.claims.release([claim.name for claim in self._ahead])
+        self._ahead.clear()
 
 
 def _wait(link: QueueLink, claim: Claim, deadline: Deadline) -> pb.QueueResponse:

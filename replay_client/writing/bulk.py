@@ -10,7 +10,7 @@ from replay_client.writing.outbox import Outbox
 from replay_client.writing.request_size import USUAL_BYTES, check_first_call
 from replay_client.writing.writer import endings
 from replay_common import limits
-from replay_common.arrays import Array, as_array, as_rows, spans
+from replay_common.arrays import RAGGED_ADVICE, Array, as_array, as_rows, spans
 from replay_common.errors import InvalidInputError, UnavailableError
 from replay_common.field_types import FieldTypes
 from replay_common.nests import Branch, Nest, child_path, count_rows, fields_of, flatten
@@ -80,9 +80,9 @@ def insert_episode(outbox: Outbox, episode: Any, priorities: Any) -> None:
     def propose() -> Schema:
         parts = dict.fromkeys(["obs", "action", "reward", *names])
         types = spec.field_types
-        stacked = {n: _stacked(episode[n], n, count + (n == "obs"), types) for n in parts}
+        values = {n: stacked(episode[n], n, count + (n == "obs"), types) for n in parts}
         schema = Schema(
-            {name: types.infer(value, name, batched=True) for name, value in stacked.items()}
+            {name: types.infer(value, name, batched=True) for name, value in values.items()}
         )
         check_first_call(schema, checked(schema), outbox.declaration.max_bytes)
         return schema
@@ -94,11 +94,11 @@ def insert_episode(outbox: Outbox, episode: Any, priorities: Any) -> None:
     _send(outbox, Steps(count, columns[:split], columns[split:], run, priorities))
 
 
-def _stacked(value: Any, path: str, rows: int, types: FieldTypes, depth: int = 0) -> Any:
-    """A list built by appending each step's array is one field, and not a field for each step."""
+def stacked(value: Any, path: str, rows: int, types: FieldTypes, depth: int = 0) -> Any:
+    """A list built by appending each row's array is one field, and not a field for each row."""
     if isinstance(value, Mapping) and depth < limits.MAX_NESTING:
         return {
-            k: _stacked(v, child_path(path, k), rows, types, depth + 1) for k, v in value.items()
+            k: stacked(v, child_path(path, k), rows, types, depth + 1) for k, v in value.items()
         }
     if not isinstance(value, list) or len(value) != rows or types.is_ragged(path):
         return value
@@ -110,8 +110,8 @@ def _stacked(value: Any, path: str, rows: int, types: FieldTypes, depth: int = 0
         if array.shape[1:2] != (rows,):
             return array
     raise InvalidInputError(
-        f"{path}: this list of {rows} could hold the steps, or separate fields. Stack the steps "
-        f"into arrays with np.stack, or give separate fields as a tuple or a dict"
+        f"{path}: this list of {rows} could hold the rows, or separate fields. Stack the rows "
+        f"into arrays with np.stack, or give separate fields as a tuple or a dict. {RAGGED_ADVICE}"
     )
 
 

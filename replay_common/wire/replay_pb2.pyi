@@ -589,7 +589,7 @@ class QueueRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[QueueRequest.Open, _Mapping]] = ..., release: _Optional[_Iterable[int]] = ..., renew: _Optional[_Iterable[int]] = ..., declare: _Optional[_Union[QueueRequest.Declare, _Mapping]] = ..., insert: _Optional[_Union[QueueRequest.Insert, _Mapping]] = ..., take: _Optional[_Union[QueueRequest.Take, _Mapping]] = ..., ack: _Optional[_Union[QueueRequest.Ack, _Mapping]] = ..., end: _Optional[_Union[QueueRequest.End, _Mapping]] = ...) -> None: ...
 
 class QueueResponse(_message.Message):
-    __slots__ = ("refusal", "spec", "groups", "schema", "max_bytes", "room", "counted")
+    __slots__ = ("refusal", "spec", "groups", "schema", "max_bytes", "room", "counted", "not_open")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
     GROUPS_FIELD_NUMBER: _ClassVar[int]
@@ -597,6 +597,7 @@ class QueueResponse(_message.Message):
     MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
     ROOM_FIELD_NUMBER: _ClassVar[int]
     COUNTED_FIELD_NUMBER: _ClassVar[int]
+    NOT_OPEN_FIELD_NUMBER: _ClassVar[int]
     refusal: Refusal
     spec: TableSpec
     groups: Groups
@@ -604,7 +605,8 @@ class QueueResponse(_message.Message):
     max_bytes: int
     room: int
     counted: bool
-    def __init__(self, refusal: _Optional[_Union[Refusal, _Mapping]] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., groups: _Optional[_Union[Groups, _Mapping]] = ..., schema: _Optional[_Union[Schema, _Mapping]] = ..., max_bytes: _Optional[int] = ..., room: _Optional[int] = ..., counted: bool = ...) -> None: ...
+    not_open: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, refusal: _Optional[_Union[Refusal, _Mapping]] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., groups: _Optional[_Union[Groups, _Mapping]] = ..., schema: _Optional[_Union[Schema, _Mapping]] = ..., max_bytes: _Optional[int] = ..., room: _Optional[int] = ..., counted: bool = ..., not_open: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReadGroupsRequest(_message.Message):
     __slots__ = ("table", "most")

@@ -23,6 +23,16 @@ class Senders:
             )
         return True
 
+    def count_applied(self, sender: int, sequence: int, count: int) -> int:
+        """Of so many numbers from `sequence` on, how many of the first were applied."""
+        if not sequence:
+            return 0
+        last = self.sequences.get(sender, 0)
+        if sequence <= last:
+            gaps = (gap for who, *gap in self.gaps if who == sender)
+            last = next((before for before, after in gaps if sequence < after), last)
+        return min(max(last + 1 - sequence, 0), count)
+
     def applied(self, sender: int, sequence: int, count: int = 1) -> None:
         """`count` numbers, from `sequence` on."""
         if not sequence:

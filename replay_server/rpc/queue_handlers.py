@@ -49,6 +49,7 @@ class QueueStream:
                 self._served.release(request.release)
             if request.renew:
                 self._served.renew(request.renew)
+                response.not_open.extend(set(request.renew) - self._served.queue.leases.keys())
             if action := request.WhichOneof("action"):
                 frames = await getattr(self, f"_{action}")(getattr(request, action), response)
         except Exception as error:

@@ -83,7 +83,7 @@ class ServedQueue:
                 fields = [field for each in stages for field in each.schema.fields]
                 self.spec.field_types.check_paths(self.spec.name, fields)
             except InvalidInputError as error:  # too late to refuse: groups are on their way
-                log.warning("at no stage of %s", error)
+                log.warning("%s. That holds at every stage", error)
 
     # Inserting.
 
@@ -101,7 +101,7 @@ class ServedQueue:
             with self.actors.waiting() if self._inserting.locked() else contextlib.nullcontext():
                 await self._inserting.acquire()
             try:
-                done = self._stored_before(sender, sequence, len(groups))
+                done = queue.senders.count_applied(sender, sequence, len(groups))
                 if done < len(groups):  # this raises if the rest were refused then
                     queue.senders.has_applied(sender, sequence and sequence + done)
                 while done < len(groups):
@@ -115,17 +115,6 @@ class ServedQueue:
         except ReplayError as error:
             return error, groups.rows - int(groups.edges[done])
         return None
-
-    def _stored_before(self, sender: int, sequence: int, count: int) -> int:
-        """How many of a request's first groups came earlier, on another stream."""
-        if not sequence:
-            return 0
-        senders = self.queue.senders
-        last = senders.sequences.get(sender, 0)
-        if sequence <= last:
-            gaps = (gap for who, *gap in senders.gaps if who == sender)
-            last = next((before for before, after in gaps if sequence < after), last)
-        return min(max(last + 1 - sequence, 0), count)
 
     async def _insert_some(
         self, stage: int, groups: Groups, sender: int, sequence: int, request: bytes
@@ -174,10 +163,8 @@ class ServedQueue:
 
     async def _wait_for_turn(self, lease: int, take: Take, timeout: float | None) -> Groups:
         self._chosen(take.stage, take)  # a wrong path should not wait to be told so
-        turns, turn = (
-            self._turns[take.stage],
-            _Turn(take, asyncio.get_running_loop().create_future()),
-        )
+        turns = self._turns[take.stage]
+        turn = _Turn(take, asyncio.get_running_loop().create_future())
         if earlier := turns.get(lease):  # on a stream that has broken. This one gets its place.
             earlier.answer.set_exception(LeaseLostError("this take was sent again"))
         turns[lease] = turn
@@ -198,8 +185,9 @@ class ServedQueue:
 
     def _serve(self) -> None:
         """Call this after any change. What one stage's takes drop can let another stage's go on."""
-        before = -1
-        while before != (before := self.queue.changes):
+        seen = None
+        while seen != self.queue.changes:
+            seen = self.queue.changes
             for turns in self._turns:
                 while turns and self._answer(*next(iter(turns.items()))):
                     del turns[next(iter(turns))]

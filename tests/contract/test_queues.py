@@ -81,7 +81,8 @@ def test_several_workers_share_the_groups(server, table, actor):
 def test_an_insert_is_sent_without_a_flush(table, actor, learner):
     for number in range(3):
         actor.insert(table, number)
-        assert learner.take(table, timeout=PATIENCE).data.tolist() == [0]
+        with learner.take(table, timeout=PATIENCE) as lease:
+            assert lease.data.tolist() == [number]
 
 
 @pytest.mark.parametrize(
@@ -191,6 +192,20 @@ def test_a_lease_lapses_when_its_client_is_not_heard(table, actor, learner):
     assert learner.info(table).finished == 0
 
 
+@pytest.mark.table(lease=2)
+@pytest.mark.slow
+def test_prefetched_leases_that_have_lapsed_are_skipped(table, actor, learner):
+    fill(actor, table, 4)
+    leases, wake = actor.leases(table, prefetch=2), threading.Event()
+    first = next(leases)
+    eventually(lambda: stage(learner, table).leased == 3)
+    actor._session.worker.post(wake.wait)
+    eventually(lambda: stage(learner, table).ready == 4)
+    learner.take(table, 3).ack()
+    wake.set()
+    assert (first.data.tolist(), next(leases).data.tolist()) == ([0], [3])
+
+
 def test_waiting_takes_are_served_in_turn(table, actor, learner):
     takes = []
     for groups in 3, 1, 2:
@@ -262,6 +277,41 @@ def test_an_actor_runs_only_a_little_ahead_of_a_full_queue(table, actor, learner
     assert most_ahead <= 4 + 16
 
 
+@pytest.mark.table(capacity=200)
+def test_nor_does_one_that_last_heard_of_an_empty_queue(server, table, actor, learner):
+    fill(actor, table, 1)
+    eventually(lambda: not actor._queue(table)._is_busy)
+    with Actor(server.address) as other:
+        fill(other, table, 199)
+    returned = []
+    producer = in_background(lambda: [returned.append(actor.insert(table, n)) for n in range(100)])
+    eventually(lambda: learner.info(table).waiting and len(returned) >= 16)
+    assert learner.info(table).size + len(returned) <= 200 + 17
+    learner.take(table, 200).ack()
+    producer.result()
+
+
+@pytest.mark.table(max_bytes=100_000)
+def test_a_group_fits_if_it_does_once_compressed(table, actor, learner):
+    frames = np.zeros((1, 200_000), np.uint8)
+    actor.insert(table, frames[0])
+    actor.insert_group(table, frames, version=np.array(3))
+    with raises_naming(InvalidInputError, "never fit"):
+        actor.insert(table, np.random.default_rng(0).integers(256, size=200_000, dtype=np.uint8))
+    assert learner.take(table, 2).versions.tolist() == [0, 3]
+
+
+def test_a_refused_insert_does_not_look_like_the_end_of_a_take(server, table, actor, learner):
+    fill(actor, table, 1)
+    learner.end_input(table)
+    actor.insert(table, 1)
+    eventually(lambda: actor._session._errors)
+    with raises_naming(InvalidInputError, "end_input") as caught:
+        actor.take(table)
+    assert not isinstance(caught.value, QueueEndedError)
+    actor.take(table).ack()
+
+
 @pytest.mark.table(capacity=5, max_bytes=10_000)
 def test_what_can_never_fit_or_be_filled_is_refused(table, actor, learner):
     with raises_naming(InvalidInputError, "6 rows", "never fit", "capacity is 5"):
@@ -284,13 +334,16 @@ def test_after_the_end_a_take_gets_what_is_left(server, table, actor, learner):
     actor.end_input(table)
     with raises_naming(InvalidInputError, table, "end_input"):
         actor.insert(table, 5)
-    with Actor(server.address) as late, raises_naming(QueueEndedError, "1 rows", "end_input"):
+    with (
+        Actor(server.address) as late,
+        raises_naming(QueueEndedError, "1 of the rows", "end_input"),
+    ):
         late.insert(table, 6)
         late.flush()
     learner.take(table, 3).ack()
     held = learner.take(table, 3)
     assert held.data.tolist() == [3, 4]
-    with raises_naming(ReplayTimeoutError, "2 groups leased", "may yet come back"):
+    with raises_naming(ReplayTimeoutError, "groups leased (2)", "may yet come back"):
         actor.take(table, timeout=0)
     waiting = in_background(actor.take, table, 3)
     held.release()

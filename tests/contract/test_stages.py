@@ -208,3 +208,44 @@ def test_each_queue_lives_whole_on_one_shard():
     held = [[(shard.size, shard.capacity) for shard in each] for each in shards]
     assert all(sorted(each) == [(0, 0), (0, 0), (2, 2)] for each in held)
     assert sorted(each.index((2, 2)) for each in held) == [0, 1, 2]
+
+
+def test_a_list_of_rows_in_an_ack_never_becomes_a_field_for_each_row(table, actor, learner):
+    prompts(actor, table, 2)
+    lease = actor.take(table, 2, stage="generate")
+    for unclear in np.arange(16).reshape(4, 4).tolist(), [[1], [1, 2], [1], [1]]:
+        with raises_naming(InvalidInputError, "logprobs", "ragged"):
+            lease.ack({"logprobs": unclear}, sizes=[2, 2])
+    with raises_naming(InvalidInputError, "reward", "object"):
+        lease.ack({"reward": [1.0, None]})
+    rows = np.arange(12).reshape(4, 3)
+    lease.ack({"logprobs": rows.tolist()}, sizes=[2, 2], version=np.array(7))
+    lease = learner.take(table, 2, stage="score", min_version=np.array(7))
+    assert_identical(lease.data, {"logprobs": rows})
+
+
+def test_after_a_refused_ack_the_exit_sends_no_old_rows_on(table, actor):
+    prompts(actor, table, 1)
+    with actor.take(table, stage="generate") as lease, raises_naming(InvalidInputError, "add up"):
+        lease.ack({"tokens": [[1], [2]]}, sizes=[3])
+    assert counts(actor, table) == [(1, 0), (0, 0), (0, 0)]
+
+
+def test_stages_need_an_order():
+    with raises_naming(InvalidInputError, "stages", "a set has no order"):
+        Table("work", kind="queue", stages=set(STAGES))
+
+
+def test_a_running_actor_learns_of_a_higher_limit(tmp_path):
+    def serve(max_bytes, port=0):
+        queue = Table("work", kind="queue", max_bytes=max_bytes)
+        return Server([queue], port=port, data_dir=tmp_path)
+
+    with serve(10_000) as first, Actor(first.address) as actor:
+        actor.insert("work", "short")
+        actor.flush()
+        first.stop()
+        with serve(100_000, int(first.address.rpartition(":")[2])):
+            actor.insert("work", "long" * 10_000)
+            actor.flush()
+            assert actor.info("work").size == 2

@@ -136,7 +136,7 @@ class Queue:
         self.stages[lease.stage].leased += len(lease.groups)
 
     def release(self, name: int) -> None:
-        lease = self.close(name)
+        lease = self.end_lease(name)
         self.stages[lease.stage].ready.add(redelivered(lease.groups))
 
     def drop_below(self, stage: int, version: int) -> None:
@@ -185,7 +185,7 @@ class Queue:
                 groups, keys = groups.select(ack.keep), keys[ack.keep]
             moved = self.take_in(lease.stage + 1, groups, keys, time)
             self.stages[lease.stage + 1].ready.add(moved)
-        self._forget(self.close(ack.lease).headers)
+        self._forget(self.end_lease(ack.lease).headers)
         self.counters.dropped += len(ack.keys) - kept
         self.last_acks[sender] = ack.lease
         self.last_acks.move_to_end(sender)
@@ -200,7 +200,7 @@ class Queue:
             groups.versions = np.full(len(groups), ack.version)
         return groups
 
-    def close(self, name: int) -> Lease:
+    def end_lease(self, name: int) -> Lease:
         lease = self.leases.pop(name)
         self.stages[lease.stage].leased -= len(lease.groups)
         return lease

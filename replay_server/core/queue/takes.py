@@ -37,8 +37,8 @@ def why_waiting(queue: Queue, take: Take) -> str:
         )
     elif _no_more_can_come(queue, take):
         return (
-            f"the input has ended, but {spec.stage_title(take.stage)} has {stage.leased:,} groups "
-            f"leased, which may yet come back"
+            f"the input has ended, but {spec.stage_title(take.stage)} has groups leased "
+            f"({stage.leased:,}), which may yet come back"
         )
     else:
         ready = "1 group is" if len(stage.ready) == 1 else f"{len(stage.ready):,} groups are"

@@ -26,9 +26,8 @@ class QueueRestore(Restore[Queue, QueueState]):
 
     def _read(self) -> None:
         if (path := self.directory / layout.SNAPSHOT).exists():
-            for record in self._whole_file(
-                path
-            ):  # even if its state is lost, its groups need not be
+            # Even if its state is lost, its groups need not be.
+            for record in self._whole_file(path):
                 self._apply(path, record)
         if self.state is not None:
             snapshot.load_state(self.table, self.state)

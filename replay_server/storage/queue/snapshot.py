@@ -86,5 +86,5 @@ def load_groups(queue: Queue, buffers: Buffers) -> None:
     if not lease:
         queue.stages[stage].ready.add(groups)
     else:  # a large lease takes several records
-        earlier = queue.close(lease).groups if lease in queue.leases else []
+        earlier = queue.end_lease(lease).groups if lease in queue.leases else []
         queue.hold(lease, Lease(stage, earlier + groups, taken))
