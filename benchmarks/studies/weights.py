@@ -29,7 +29,7 @@ from replay_server import Server, Table
 
 ROUNDS, CLIENTS = 10, 4
 # Copies. gRPC's buffers add up to 0.4 of one at rest, and 0.8 while four learners publish.
-AT_REST, AT_PEAK = 1.5, 3
+AT_REST, AT_PEAK = 1.25, 3
 
 Model = dict[str, Array]
 

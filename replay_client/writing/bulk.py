@@ -139,6 +139,8 @@ def _lists_like_rows(nest: Nest) -> Iterator[str]:
 def _send(outbox: Outbox, steps: Steps) -> None:
     """`steps` are items or one run, in the caller's memory. An error may leave the first pieces."""
     assert outbox.schema is not None
+    if not outbox.scale and 0 < steps.count <= outbox.request_steps:  # the usual call, and quicker
+        return outbox.commit_steps(_piece(steps, 0, steps.count), 0)
     sizes, stop = steps.blob_bytes(outbox.schema.varying), 0
     if outbox.scale:
         outbox.scale.check(int(sizes.max(initial=0)))
