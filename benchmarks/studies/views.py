@@ -1,8 +1,7 @@
 """Streams, offsets and mixtures beside the nearest other view, and what views cost inserts."""
 
 from collections.abc import Iterator
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -18,43 +17,64 @@ from replay_server import Table
 
 EPISODE, WINDOW, CHUNK = 200, 64, 16  # steps
 WINDOWS = 16  # in a batch
-PREFETCH = 16
+CHUNKS = Offsets({"obs": [-1, 0], "action": range(CHUNK)})
 LONG_VIEW = 4_096
 MOST_MOVED = 1.05  # bytes over the network, for each that a batch has
 
 
+class Workload(NamedTuple):
+    title: str
+    shape: tuple[int, ...]
+    dtype: str
+    episodes: int  # for each of the scale's batches
+    prefetch: int  # 0 for blocking calls
+
+
+WORKLOADS = (
+    Workload("vectors", (17,), "float32", 16, prefetch=16),
+    Workload("vectors, by blocking calls", (17,), "float32", 16, prefetch=0),
+    Workload("pictures", (64, 64, 3), "uint8", 1, prefetch=4),
+)
+
+
 def run(scale: Scale = FULL) -> Iterator[Part]:
-    for study in (_draws, _bytes_moved, _inserts):
-        yield from study(scale)
+    for workload in WORKLOADS:
+        yield from _draws(workload, scale)
+    yield from _bytes_moved(scale)
+    yield from _inserts(scale)
 
 
-def _draws(scale: Scale) -> Iterator[Part]:
-    episodes = scale.batches * 16
+def _draws(work: Workload, scale: Scale) -> Iterator[Part]:
     with serving([Table("one"), Table("other")], scale) as bench:
-        obs = _fill(bench, "one", episodes, (17,), np.float32)
-        _fill(bench, "other", episodes, (17,), np.float32)
-        drawing = partial(bench.drawing, prefetch=PREFETCH)
-        chunks = Offsets({"obs": [-1, 0], "action": range(CHUNK)})
+        for table in "one", "other":
+            obs = _fill(bench, table, scale.batches * work.episodes, work.shape, work.dtype)
+
+        def drawing(table: Any, size: int, view: Any) -> Turn:
+            if work.prefetch:
+                return bench.drawing(table, size, view=view, prefetch=work.prefetch)
+            return bench.repeating(lambda: len(bench.learner.sample(table, size, view=view).keys))
+
         races = {
             f"Streams({WINDOW})": {
-                "streams": drawing("one", WINDOWS, view=Streams(WINDOW)),
-                "sequences": drawing("one", WINDOWS, view=Sequences(WINDOW, pad=True)),
+                "streams": drawing("one", WINDOWS, Streams(WINDOW)),
+                "sequences": drawing("one", WINDOWS, Sequences(WINDOW, pad=True)),
             },
             f"Offsets with a chunk of {CHUNK}": {
-                "offsets": drawing("one", view=chunks),
-                "transitions": drawing("one", view=Transitions()),
+                "offsets": drawing("one", BATCH, CHUNKS),
+                "transitions": drawing("one", BATCH, Transitions()),
             },
             "A mixture of two tables": {
-                "mixture": drawing({"one": 0.5, "other": 0.5}),
-                "one table": drawing("one"),
+                "mixture": drawing({"one": 0.5, "other": 0.5}, BATCH, Transitions()),
+                "one table": drawing("one", BATCH, Transitions()),
             },
         }
         for title, turns in races.items():
-            yield spans_table(title, spans := bench.race(turns))
-            yield [ratio(f"{title}, over {list(turns)[1]}", spans, least=0.7)]
-        data = bench.learner.sample("one", BATCH, view=chunks).data
+            yield spans_table(f"{title}: {work.title}", spans := bench.race(turns))
+            yield [ratio(f"{title}, over {list(turns)[1]}: {work.title}", spans, least=0.7)]
+        data = bench.learner.sample("one", BATCH, view=CHUNKS).data
         episode, step = data["action"][:, 0, :2].astype(int).T
-        check_equal(data, {"obs": obs[episode[:, None], np.maximum(step[:, None] + [-1, 0], 0)]})
+        history = obs[episode[:, None], np.maximum(step[:, None] + [-1, 0], 0)]
+        check_equal(data, {"obs": history})
         data = bench.learner.sample("one", WINDOWS, view=Streams(WINDOW)).data
         episode, step = data["action"][~data["is_last"]][:, :2].astype(int).T
         check_equal({"obs": data["obs"][~data["is_last"]]}, {"obs": obs[episode, step]})
@@ -63,10 +83,9 @@ def _draws(scale: Scale) -> Iterator[Part]:
 def _bytes_moved(scale: Scale) -> Iterator[Part]:
     """All that crosses the loopback interface counts, so nothing else may be using it."""
     with serving([Table("robot")], scale) as bench:
-        _fill(bench, "robot", scale.batches // 4, (128, 128, 3), np.uint8)
-        view = Offsets({"obs": [-1, 0], "action": range(CHUNK)})
+        _fill(bench, "robot", scale.batches // 4, (128, 128, 3), "uint8")
         before = psutil.net_io_counters(pernic=True)["lo"].bytes_recv
-        data = bench.learner.sample("robot", BATCH, view=view).data
+        data = bench.learner.sample("robot", BATCH, view=CHUNKS).data
         moved = psutil.net_io_counters(pernic=True)["lo"].bytes_recv - before
     size = data["obs"].nbytes + data["action"].nbytes
     what = f"Bytes moved for two pictures and {CHUNK} actions, over the bytes returned"
@@ -97,7 +116,7 @@ def _inserts(scale: Scale) -> Iterator[Part]:
     yield [ratio(f"Inserts under a view of {2 * LONG_VIEW:,} steps, over one of 1", spans, 0.8)]
 
 
-def _fill(bench: Bench, table: str, episodes: int, shape: tuple[int, ...], dtype: Any) -> Array:
+def _fill(bench: Bench, table: str, episodes: int, shape: tuple[int, ...], dtype: str) -> Array:
     """Returns the observations, which are noise. An action starts with its episode and step."""
     random = np.random.default_rng(0)
     obs = random.integers(256, size=(episodes, EPISODE + 1, *shape), dtype=np.uint8).astype(dtype)

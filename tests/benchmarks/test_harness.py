@@ -14,7 +14,7 @@ from benchmarks.checks import WrongResultError
 from benchmarks.meter import Span
 from benchmarks.race import Result
 from benchmarks.report import LABELS, Report
-from benchmarks.studies import crowd, fields, weights
+from benchmarks.studies import crowd, fields, views, weights
 from benchmarks.tapes import vector_tape
 from benchmarks.targets import Target
 from benchmarks.trial import Entry, Setup
@@ -183,3 +183,9 @@ def test_a_tiny_study_of_fields_draws_what_it_wrote_and_judges_every_row():
     parts = fields.run(fields.Scale(rounds=1, seconds=0.01, batches=2, memory_batches=2))
     wanted = [target.wanted for part in parts if isinstance(part, list) for target in part]
     assert wanted == [*["at least 0.7"] * 2, "at most 1.15", "at least 1.2", "at least 0.8"]
+
+
+@pytest.mark.slow
+def test_a_tiny_study_of_views_draws_what_it_wrote_and_judges_every_row():
+    parts = views.run(fields.Scale(rounds=1, seconds=0.01, batches=4))
+    assert sum(len(part) for part in parts if isinstance(part, list)) == 11
