@@ -36,6 +36,7 @@ class Added(NamedTuple):
     reward: Array
     terminated: Array
     truncated: Array
+    extras: dict[str, Array] | None
 
 
 class Recorder:
@@ -74,12 +75,17 @@ class Recorder:
             self._writer.reset(unflatten(self._nest, iter(added.obs)), starting)
             self._closed = starting  # if the step is refused, these need their reset again
         next_obs = unflatten(self._nest, iter(added.next_obs))
-        self._writer.step(added.action, next_obs, added.reward, added.terminated, added.truncated)
+        outcome = added.reward, added.terminated, added.truncated
+        self._writer.step(added.action, next_obs, *outcome, extras=added.extras)
 
         self._seen = [as_rows(array).copy() for array in added.next_obs]
         ended = added.terminated | added.truncated
         self._closed = np.zeros_like(ended) if skips_resets else ended
         self._awaiting_reset = self._closed if may_reset_later and self._closed.any() else None
+
+    def close(self) -> None:
+        """Truncates the open episodes."""
+        self._writer.close()
 
     def _warn_once(self, message: str) -> None:
         if not self._warned:

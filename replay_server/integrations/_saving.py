@@ -1,7 +1,7 @@
 """A table's transitions in a pickle: compressed block by block, in builtins and arrays alone.
 
 A saved block has each transition's `episodes` and `endings`, oldest first. Its `columns` hold the
-next observations, actions and rewards, by episode so that similar frames lie together. Its
+next observations and the steps' other fields, by episode so that similar frames lie together. Its
 `first_obs` has a row for each episode that is new in it. So every observation is saved once.
 """
 
@@ -16,7 +16,6 @@ from replay_common.codecs import codec_for
 from replay_common.fields import Field
 from replay_common.schema import Schema
 from replay_common.steps import RUN, Steps
-from replay_common.unpacking import unpack
 from replay_server.integrations._blocks import TransitionRows
 
 _Saved = (
@@ -86,6 +85,10 @@ def _unpacked(columns: list[_Saved], fields: Sequence[Field], count: int) -> lis
         if isinstance(column, bytes):
             return field.rows([column], count)
         chunks = Chunks(column[0], np.array(column[1]))
-        return unpack(chunks, field.row_bytes, [np.arange(1, count + 1)])[0]
+        if field.varies:  # a chunk is one value, for the rows that repeat it
+            return field.unpack(chunks, [np.repeat(np.arange(len(chunks.rows)) + 1, chunks.rows)])[
+                0
+            ]
+        return field.unpack(chunks, [np.arange(1, count + 1)])[0]
 
     return [rows(column, field) for column, field in zip(columns, fields, strict=True)]

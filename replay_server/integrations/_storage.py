@@ -21,9 +21,14 @@ log = logging.getLogger("replay_server")
 
 
 class BufferStorage:
-    """Connected clients. `capacity` is for the server that it starts if there is no address."""
+    """Connected clients. `capacity` is for the server that it starts if there is no address.
 
-    def __init__(self, address: str | Sequence[str] | None, table: str, capacity: int) -> None:
+    `schema` is what the buffer will write.
+    """
+
+    def __init__(
+        self, address: str | Sequence[str] | None, table: str, capacity: int, schema: Schema
+    ) -> None:
         # Scripts seed NumPy's global generator, and expect that to fix their samples.
         seed = int(np.random.randint(2**31 - 1))  # noqa: NPY002
         self._table = table
@@ -38,7 +43,7 @@ class BufferStorage:
                 raise InvalidInputError(
                     f"table {table!r} is {kind}, but a drop-in buffer needs a uniform one"
                 )
-            _refuse_varying_shapes(spec, table_schema(self.learner, table))
+            _refuse_varying_shapes(spec, table_schema(self.learner, table), schema)
             resources = stack.pop_all()
         self.close = resources.close
         # Not at exit, where the clients and the server close themselves.
@@ -50,9 +55,10 @@ class BufferStorage:
         return blocks_of(read_pages(self.learner, self._table, shard=0))
 
 
-def _refuse_varying_shapes(spec: TableSpec, schema: Schema | None) -> None:
-    """JPEG pictures come back as arrays, so they will do."""
-    held = [str(f) for f in schema.fields if f.varies and not f.row_bytes] if schema else []
+def _refuse_varying_shapes(spec: TableSpec, schema: Schema | None, ours: Schema) -> None:
+    """JPEG pictures come back as arrays, so they will do, as will the buffer's own text."""
+    others = [field for field in schema.fields if field not in ours.fields] if schema else []
+    held = [str(field) for field in others if field.varies and not field.row_bytes]
     if varying := held or [f"ragged {path}" for path in spec.ragged]:
         raise InvalidInputError(
             f"table {spec.name!r} has {varying[0]}, but a drop-in buffer needs arrays of one "

@@ -124,6 +124,7 @@ class ReplayBuffer:
             _spaces.column(_REWARD, reward, n_envs),
             terminated,
             truncated,
+            self._extras(infos),
         )
         with self._lock:
             if self._recorder is None:
@@ -223,6 +224,10 @@ class ReplayBuffer:
     def _schema(self) -> Schema:
         return Schema({"obs": self._obs, "action": self._action, "reward": _REWARD})
 
+    def _extras(self, infos: Any) -> dict[str, Array] | None:
+        """What a subclass stores beside the transitions of one `add`."""
+        return None
+
     def _places(self, ages: Array | int) -> Any:
         """Where transitions lie in a flattened [buffer_size, n_envs]. The newest has age 1."""
         return (self._adds * self.n_envs - ages) % self._endings.size
@@ -236,7 +241,8 @@ class ReplayBuffer:
             if self._closed:
                 raise ReplayError("the buffer was closed")
             if self._storage is None:
-                self._storage = BufferStorage(self._address, self._table, self._endings.size)
+                capacity = self._endings.size
+                self._storage = BufferStorage(self._address, self._table, capacity, self._schema)
             return self._storage
 
     def _flushed(self) -> BufferStorage:
@@ -254,13 +260,7 @@ class ReplayBuffer:
         view = Sequences(length, pad=True) if self.n_steps > 1 else Transitions()
         data = self._flushed().learner.sample(self._table, batch_size, view=view).data
         if self.n_steps == 1:
-            return ReplayBufferSamples(
-                _spaces.as_sampled(self._obs, data["obs"]),
-                self._flat(data["action"]),
-                _spaces.as_sampled(self._obs, data["next_obs"]),
-                data["terminated"][:, None].astype(np.float32),
-                scaled(data["reward"][:, None]),
-            )
+            return self._one_step_samples(data, scaled)
         each, taken = np.arange(batch_size), data["mask"].sum(axis=1)
         powers = np.float32(self.gamma) ** np.arange(length + 1, dtype=np.float32)
         return ReplayBufferSamples(
@@ -270,6 +270,15 @@ class ReplayBuffer:
             data["terminated"].any(axis=1, keepdims=True).astype(np.float32),
             (scaled(data["reward"]) * powers[:-1] * data["mask"]).sum(axis=1, keepdims=True),
             powers[taken, None],
+        )
+
+    def _one_step_samples(self, data: Any, scaled: Callable[[Array], Array]) -> ReplayBufferSamples:
+        return ReplayBufferSamples(
+            _spaces.as_sampled(self._obs, data["obs"]),
+            self._flat(data["action"]),
+            _spaces.as_sampled(self._obs, data["next_obs"]),
+            data["terminated"][:, None].astype(np.float32),
+            scaled(data["reward"][:, None]),
         )
 
     def _flat(self, actions: Array) -> Array:

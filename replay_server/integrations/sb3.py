@@ -1,27 +1,40 @@
-"""A `replay_buffer_class` for Stable-Baselines3's off-policy algorithms."""
+"""Two `replay_buffer_class`es for Stable-Baselines3's off-policy algorithms."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
-from replay_client import InvalidInputError
+from replay_client import Hindsight, InvalidInputError, ReplayTimeoutError, Transitions
+from replay_client.reading import table_spec
+from replay_common import limits
 from replay_common.arrays import Array, Rows
 from replay_common.extras import needs_extra
 from replay_common.fields import Field
-from replay_common.nests import fields_of, unflatten
+from replay_common.nests import Branch, fields_of, unflatten
+from replay_common.schema import Schema
 from replay_common.steps import TRUNCATED
+from replay_common.variable_fields import TextField
 
 with needs_extra("sb3"):
+    from stable_baselines3 import her
     from stable_baselines3.common import buffers, preprocessing, type_aliases
-    from stable_baselines3.common.vec_env import VecNormalize
+    from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from replay_server.integrations import buffer
+from replay_server.integrations import _infos, _spaces, buffer
 from replay_server.integrations._blocks import TransitionRows
 
-__all__ = ["ReplayBuffer"]
+__all__ = ["HerReplayBuffer", "ReplayBuffer"]
 
 _HINDSIGHT_OPTIONS = {"n_sampled_goal", "goal_selection_strategy", "copy_info_dict", "env"}
+_GOALS = "achieved_goal", "desired_goal"
+_INFO, _START = TextField("extras['info']"), Field("extras['start']", "int64", ())
+_NO_EPISODE = (
+    "Unable to sample before the end of the first episode, since hindsight draws only from "
+    "episodes that have ended and are still held. Make learning_starts and buffer_size larger "
+    "than n_envs times the longest episode"
+)
 
 
 def _copy(make: Callable[["ReplayBuffer"], Any]) -> Any:
@@ -62,8 +75,8 @@ class ReplayBuffer(buffer.ReplayBuffer, buffers.ReplayBuffer):
     ) -> None:
         if hindsight := sorted(_HINDSIGHT_OPTIONS & options.keys()):
             raise InvalidInputError(
-                f"{hindsight[0]} is an option of HerReplayBuffer, and this buffer does no "
-                f"hindsight relabelling: keep Stable-Baselines3's own for that"
+                f"{hindsight[0]} is an option of hindsight relabelling: for that, use "
+                f"replay_server.integrations.sb3.HerReplayBuffer"
             )
         self.optimize_memory_usage = optimize_memory_usage
         super().__init__(
@@ -118,7 +131,7 @@ class ReplayBuffer(buffer.ReplayBuffer, buffers.ReplayBuffer):
 
     @_copy
     def rewards(self) -> Any:
-        return self._rings([self._schema.fields[-1]], lambda block: block.rest[1:])[0]
+        return self._rings([*fields_of(self._schema.parts["reward"])], lambda b: b.rest[1:2])[0]
 
     @_copy
     def dones(self) -> Any:
@@ -156,3 +169,181 @@ class ReplayBuffer(buffer.ReplayBuffer, buffers.ReplayBuffer):
 
     def _get_samples(self, batch_inds: Any, env: VecNormalize | None = None) -> NoReturn:
         raise InvalidInputError("the server chooses what is drawn, not an index: use sample")
+
+
+class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[override]
+    """Takes the arguments of Stable-Baselines3's hindsight buffer, and gives the same samples.
+
+    It is a class of its own because algorithms hand their `env` only to heirs of that buffer.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: Any,
+        action_space: Any,
+        env: VecEnv,
+        device: Any = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        n_sampled_goal: int = 4,
+        goal_selection_strategy: her.GoalSelectionStrategy | str = "future",
+        copy_info_dict: bool = False,
+        *,
+        address: str | Sequence[str] | None = None,
+        table: str = "uniform",
+    ) -> None:
+        super().__init__(
+            buffer_size,
+            observation_space,
+            action_space,
+            device,
+            n_envs,
+            optimize_memory_usage,
+            handle_timeout_termination,
+            address=address,
+            table=table,
+        )
+        _check_goals(self._obs)
+        self.env, self.copy_info_dict, self.n_sampled_goal = env, copy_info_dict, n_sampled_goal
+        self.her_ratio = 1 - 1 / (limits.real_number("n_sampled_goal", n_sampled_goal, 0) + 1)
+        self.goal_selection_strategy = _strategy(goal_selection_strategy)
+        self._forget_episodes()
+
+    def _forget_episodes(self) -> None:
+        # Counted in adds: where each environment's present episode began, and the latest beginning
+        # of an episode that has ended.
+        self._starts, self._latest_start = np.zeros(self.n_envs, np.int64), -1
+
+    def add(self, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        with self._lock:
+            super().add(*args, **kwargs)
+            self._end_episodes(self._endings[self.pos - 1] != 0)
+
+    def truncate_last_trajectory(self) -> None:
+        """Ends the open episodes as a time limit would, so that they can be drawn."""
+        with self._lock:
+            if not (unfinished := self._starts != self._adds).any():
+                return
+            warnings.warn(
+                "The last trajectory in the replay buffer will be truncated", stacklevel=2
+            )
+            if self._recorder is not None:
+                self._recorder.close()
+                self._recorder = None
+            self._endings[self.pos - 1, unfinished] = TRUNCATED
+            self._end_episodes(unfinished)
+            self._copies.clear()
+
+    def _end_episodes(self, ended: Array) -> None:
+        self._latest_start = int(self._starts[ended].max(initial=self._latest_start))
+        self._starts = np.where(ended, self._adds, self._starts)
+
+    def reset(self) -> None:
+        with self._lock:
+            super().reset()
+            self._forget_episodes()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the environment, which may not pickle. `set_env` gives a copy its own."""
+        with self._lock:
+            state = super().__getstate__()
+        state["attributes"]["env"] = None
+        return state
+
+    @property
+    def _schema(self) -> Schema:
+        stored = {"start": _START} if self._address is None else {}
+        stored |= {"info": _INFO} if self.copy_info_dict else {}
+        extras = Branch("extras", "dict", tuple(stored), tuple(stored.values()))
+        return Schema(super()._schema.parts | ({"extras": extras} if stored else {}))
+
+    def _extras(self, infos: Any) -> dict[str, Array] | None:
+        extras: dict[str, Array] = {"start": self._starts} if self._address is None else {}
+        if self.copy_info_dict:
+            extras["info"] = _infos.to_texts(infos, self.n_envs)
+        return extras or None
+
+    def _draw(
+        self, batch_size: int, scaled: Callable[[Array], Array]
+    ) -> buffer.ReplayBufferSamples:
+        """Stable-Baselines3 drops a whole episode once its first step is overwritten.
+
+        A table keeps the other steps, so on the buffer's own server those rows are drawn again.
+        """
+        batch_size = limits.whole_number("batch_size", batch_size, 1)
+        drawn, missing = None, np.ones(batch_size, bool)
+        while missing.any():
+            oldest = max(self._adds - self.buffer_size, 0)
+            if self._address is None and self._latest_start < oldest and not self._closed:
+                raise RuntimeError(_NO_EPISODE)
+            data = self._relabelled(batch_size)
+            # The relabelled rows go last, so that a row is of the same kind in every draw.
+            order = np.argsort(data["relabelled"], kind="stable")
+            drawn = _filled(drawn, missing, data, order)
+            missing &= data["extras"]["start"][order] < oldest if self._address is None else False
+        return self._one_step_samples(drawn, scaled)
+
+    def _relabelled(self, batch_size: int) -> Any:
+        """Waits for a busy server or for the table's ratio, but not for an episode to end."""
+        strategy: Any = _strategy(self.goal_selection_strategy).name.lower()
+        ratio = int(self.her_ratio * batch_size) / batch_size  # rounded as the original rounds it
+        view = Transitions(hindsight=Hindsight(self._rewards, strategy=strategy, ratio=ratio))
+        learner, timeout = self._flushed().learner, 0
+        while True:
+            try:
+                return learner.sample(self._table, batch_size, view=view, timeout=timeout).data
+            except ReplayTimeoutError as error:
+                too_few = learner.info(self._table).size < table_spec(learner, self._table).min_size
+                if too_few or "can draw none" in str(error):
+                    raise RuntimeError(f"{_NO_EPISODE} ({error})") from None
+                timeout = 2 * timeout + 1
+
+    def _rewards(self, achieved: Array, desired: Array, extras: Any) -> Array:
+        if self.env is None:
+            raise InvalidInputError(
+                "a HerReplayBuffer needs an environment for compute_reward: call set_env first"
+            )
+        goal = _check_goals(self._obs)
+        goals = (_spaces.as_sampled(goal, each) for each in (achieved, desired))
+        infos: Any = [{} for _ in achieved]
+        if self.copy_info_dict:
+            infos = _infos.from_texts(extras["info"])
+        [rewards] = self.env.env_method("compute_reward", *goals, infos, indices=[0])
+        return np.asarray(rewards, np.float32).reshape(-1)
+
+
+def _check_goals(obs: Any) -> Field:
+    """Returns the field that both are like."""
+    parts = dict(zip(obs.keys, obs.children, strict=True)) if isinstance(obs, Branch) else {}
+    achieved, desired = map(parts.get, _GOALS)
+    if not (
+        isinstance(achieved, Field) and isinstance(desired, Field) and achieved.is_like(desired)
+    ):
+        raise InvalidInputError(
+            f"HerReplayBuffer needs a Dict of observations, with {_GOALS[0]} and {_GOALS[1]} of "
+            f"one dtype and shape; got {', '.join(map(str, fields_of(obs)))}"
+        )
+    return achieved
+
+
+def _strategy(given: Any) -> her.GoalSelectionStrategy:
+    by_name = her.GoalSelectionStrategy.__members__
+    strategy = by_name.get(given.upper()) if isinstance(given, str) else given
+    if not isinstance(strategy, her.GoalSelectionStrategy):
+        raise InvalidInputError(
+            f"goal_selection_strategy must be 'future', 'final', 'episode' or a "
+            f"GoalSelectionStrategy; got {given!r}"
+        )
+    return strategy
+
+
+def _filled(into: Any, rows: Array, source: Any, order: Array) -> Any:
+    """`source` in this order, or if there is an earlier result, that with these rows replaced."""
+    if isinstance(source, dict):
+        return {k: _filled(into and into[k], rows, v, order) for k, v in source.items()}
+    if into is None:
+        return source[order]
+    into[rows] = source[order[rows]]
+    return into

@@ -340,7 +340,7 @@ def test_what_it_cannot_do_is_said():
         dqn(n_steps=3)
     with raises_naming(InvalidInputError, "n_steps", "gamma"):
         dqn(replay_buffer_kwargs={"n_steps": 3})
-    with raises_naming(InvalidInputError, "n_sampled_goal", "hindsight"):
+    with raises_naming(InvalidInputError, "n_sampled_goal", "sb3.HerReplayBuffer"):
         dqn(replay_buffer_kwargs={"n_sampled_goal": 4})
     with raises_naming(AttributeError, "next_step", "sample"):
         _ = dqn(replay_buffer_kwargs={"autoreset": "next_step"}).replay_buffer.observations
