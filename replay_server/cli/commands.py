@@ -94,13 +94,18 @@ def export(table: TableName, path: DatasetPath, **connection: Any) -> None:
 @connects(_TRANSFER_TIMEOUT)
 def import_(
     table: TableName,
-    path: DatasetPath,
+    path: Annotated[
+        Path,
+        typer.Argument(
+            metavar="PATH", help="A .npz file, or the folder of a Minari or LeRobot dataset."
+        ),
+    ],
     evict: Annotated[
         bool, typer.Option("--evict", help="Allow more steps than the table holds: the last stay.")
     ] = False,
     **connection: Any,
 ) -> None:
-    """Add what a .npz file or a Minari dataset holds to a table."""
+    """Add what a .npz file, a Minari dataset or a LeRobot dataset holds to a table."""
     from replay_server.tools.datasets.importing import import_table
     from replay_server.tools.datasets.progress import with_progress
 

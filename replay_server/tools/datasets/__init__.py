@@ -1,1 +1,1 @@
-"""Tables to and from files: Minari datasets for episodes, and .npz for plain items."""
+"""Tables to and from files: .npz files, Minari datasets, and from LeRobot datasets."""

@@ -78,8 +78,25 @@ def _check_path(path: Path) -> None:
         raise InvalidInputError("there is no such file or folder")
     if path.is_file() and path.suffix.lower() != ".npz" and not zipfile.is_zipfile(path):
         raise InvalidInputError(
-            "an import needs a .npz file, or a Minari dataset's folder: the one that holds data/"
+            "an import needs a .npz file, or a dataset's folder: the one that holds data/"
         )
+
+
+def _read_folder(path: Path, progress: Progress) -> Dataset:
+    """Each reader needs an extra, so only the one for this folder is imported."""
+    if (path / "meta").is_dir() or any(path.glob("data/chunk-*")):
+        from replay_server.tools.datasets import lerobot_reader
+
+        return lerobot_reader.read(path, progress)
+    for folder in path / "data", path:
+        if (folder / "metadata.json").exists():
+            from replay_server.tools.datasets import minari_reader
+
+            return minari_reader.read(folder)
+    raise InvalidInputError(
+        "it is no Minari dataset, as it has no data/metadata.json, and no LeRobot dataset, as it "
+        "has no meta/info.json. In a Hugging Face cache, give the folder under snapshots/"
+    )
 
 
 @contextlib.contextmanager
@@ -88,9 +105,7 @@ def _open(actor: Actor, table: str, path: Path, progress: Progress) -> Iterator[
     schema, spec = table_schema(actor, table), table_spec(actor, table)
     with contextlib.ExitStack() as stack:
         if path.is_dir():
-            from replay_server.tools.datasets import minari_reader
-
-            dataset = minari_reader.read(path)
+            dataset = _read_folder(path, progress)
         else:
             dataset = stack.enter_context(npz.read(path, schema, spec.field_types, progress))
         if dataset.episodic and schema and not schema.episodic:
@@ -99,7 +114,8 @@ def _open(actor: Actor, table: str, path: Path, progress: Progress) -> Iterator[
             )
         if not dataset.episodic and (spec.traits.whole_episodes or (schema and schema.episodic)):
             raise InvalidInputError(
-                "the table holds episodes, which come from a Minari dataset or an export of them"
+                "the table holds episodes, which come from a Minari dataset, a LeRobot dataset or "
+                "an export of them"
             )
         yield dataset
 
@@ -136,6 +152,7 @@ class _Import:
             self._in_doubt = 0
             if self._steps < dataset.steps:  # 100% is for when the table has it all
                 progress.advance(task, portion.steps)
+            del portion  # or two episodes would be held while the next is read
         self._actor.flush()
         progress.update(task, completed=dataset.steps)
 

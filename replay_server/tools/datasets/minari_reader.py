@@ -35,12 +35,8 @@ _Spaces = dict[str, spaces.Space[Any]]  # of "observations" and "actions"
 _JPEG_START = b"\xff\xd8\xff"
 
 
-def read(path: Path) -> Dataset:
-    folder = next(
-        (each for each in (path / "data", path) if (each / "metadata.json").exists()), None
-    )
-    if folder is None:
-        raise InvalidInputError("it is no Minari dataset, as it has no data/metadata.json")
+def read(folder: Path) -> Dataset:
+    """`folder` is the one that holds metadata.json."""
     with parsing("metadata.json"):
         metadata = MinariStorage.read_raw_metadata(folder)
         if not {"observation_space", "action_space"} <= metadata.keys():

@@ -67,10 +67,11 @@ def fails(*command, variables, **options):
 @pytest.mark.parametrize("library", ["minari", "h5py", "PIL"])
 def test_a_missing_library_names_the_extra(variables, tmp_path, library):
     code = f"import sys; sys.modules[{library!r}] = None; import replay_server.cli as c; c.main()"
+    (tmp_path / "metadata.json").touch()
     for verb, path in ("export", tmp_path / "out"), ("import", tmp_path):
         message = fails(sys.executable, "-c", code, verb, "episodes", path, variables=variables)
         assert "replay-server[minari]" in message
-    assert not list(tmp_path.iterdir())
+    assert [path.name for path in tmp_path.iterdir()] == ["metadata.json"]
 
 
 @pytest.mark.parametrize("room", [1000, 50_000], ids=["while reading", "while writing"])
