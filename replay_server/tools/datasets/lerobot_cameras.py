@@ -15,7 +15,7 @@ from replay_common.arrays import Array
 from replay_common.errors import InvalidInputError
 from replay_common.extras import needs_extra
 from replay_server.tools.datasets.dataset import parsing
-from replay_server.tools.datasets.lerobot_folder import INCOMPLETE, INFO, Feature, Folder
+from replay_server.tools.datasets.lerobot_folder import INCOMPLETE, Depth, Folder
 from replay_server.tools.datasets.lerobot_tables import Episode
 
 with needs_extra("lerobot"):
@@ -41,9 +41,9 @@ class Camera(Protocol):
 
 class ImageCamera:
     def __init__(self, folder: Folder, key: str) -> None:
-        feature = folder.info.features[key]
+        depth = folder.info.features[key].depth()
         self._key = key
-        self._in_metres = feature.is_depth and feature.fact("depth_unit") == "m"
+        self._in_metres = depth is not None and depth.image_unit == "m"
         self.columns = [key]
         self.entry_columns: list[str] = []
 
@@ -68,11 +68,10 @@ class VideoCamera:
     """A row's picture is the frame nearest to its timestamp, counted from the episode's start."""
 
     def __init__(self, folder: Folder, key: str) -> None:
-        feature = folder.info.features[key]
+        depth = folder.info.features[key].depth()
         self._folder, self._key = folder, key
         self._tolerance = 0.5 / folder.info.fps  # any further, and the frame is another row's
-        with parsing(f"{INFO}: {key}"):
-            self._depths = _depths_by_code(feature) if feature.is_depth else None
+        self._depths = _depths_by_code(depth) if depth else None
         self._size: tuple[int, int] | None = None
         self._listed: tuple[str, Array] | None = None  # the last file checked, and its times
         self.columns: list[str] = []
@@ -142,8 +141,10 @@ class VideoCamera:
             except (av.InvalidDataError, av.EOFError):
                 raise InvalidInputError(f"it is cut off, or no MP4 file. {INCOMPLETE}") from None
             with video:
-                if not video.streams.video:
-                    raise InvalidInputError(f"it is cut off, or holds no video. {INCOMPLETE}")
+                if not video.streams.video or not video.streams.video[0].codec_context:
+                    raise InvalidInputError(
+                        f"it is cut off, or has no video that PyAV decodes. {INCOMPLETE}"
+                    )
                 yield video, video.streams.video[0]
 
 
@@ -158,11 +159,9 @@ def _refuse_gaps(times: Array) -> None:
         )
 
 
-def _depths_by_code(feature: Feature) -> Array:
+def _depths_by_code(depth: Depth) -> Array:
     """A depth video holds 12-bit codes, spread evenly over the depths or their logarithms."""
-    # In metres, with LeRobot's defaults.
-    near, far = feature.fact("video.depth_min", 0.01), feature.fact("video.depth_max", 10.0)
-    shift, by_log = feature.fact("video.shift", 3.5), feature.fact("video.use_log", True)
+    near, far, shift, by_log = depth.near, depth.far, depth.shift, depth.by_log
     low, high = (math.log(near + shift), math.log(far + shift)) if by_log else (near, far)
     # In float32, so that it rounds as LeRobot's loader does.
     metres: Array = np.arange(_DEPTH_CODES, dtype=np.float32)

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import pydantic
 
@@ -21,22 +21,31 @@ _LFS_POINTER = b"version https://git-lfs"
 # str.format would also follow attributes, and pad to any width.
 _PLACEHOLDER = re.compile(r"\{(\w+)(?::(\d{0,2}d))?\}")
 
+_Model = TypeVar("_Model", bound=pydantic.BaseModel)
+
+
+class Depth(pydantic.BaseModel, allow_inf_nan=False):
+    """How a depth camera's values are stored, with LeRobot's defaults. Distances are in metres."""
+
+    near: float = pydantic.Field(0.01, alias="video.depth_min")
+    far: float = pydantic.Field(10.0, alias="video.depth_max")
+    shift: float = pydantic.Field(3.5, alias="video.shift")
+    by_log: bool = pydantic.Field(True, alias="video.use_log")
+    image_unit: Literal["m", "mm"] = pydantic.Field("mm", alias="depth_unit")
+
 
 class Feature(pydantic.BaseModel):
     dtype: str
     shape: tuple[int | None, ...]
     info: dict[str, Any] | None = None
-    video_info: dict[str, Any] | None = None  # where converted datasets have it
+    video_info: dict[str, Any] | None = None  # where converted datasets may have it
 
-    @property
-    def is_depth(self) -> bool:
-        facts = (self.info or {}).items(), (self.video_info or {}).items()
-        names = "is_depth_map", "video.is_depth_map"
-        return any(value for each in facts for name, value in each if name in names)
-
-    def fact(self, name: str, default: Any = None) -> Any:
-        value = (self.info or {}).get(name)
-        return default if value is None else value
+    def depth(self) -> Depth | None:
+        """None unless it is a depth camera."""
+        facts = (self.video_info or {}) | (self.info or {})
+        if not facts.get("is_depth_map") and not facts.get("video.is_depth_map"):
+            return None
+        return _validated(Depth, {key: each for key, each in facts.items() if each is not None})
 
 
 class Info(pydantic.BaseModel):
@@ -104,11 +113,15 @@ def _parse_info(text: bytes) -> Info:
         raise InvalidInputError(
             f"its storage_format is {storage!r}, and an import reads only Parquet and MP4 files"
         )
-    try:
-        info = Info.model_validate(raw)
-    except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-        raise InvalidInputError(f"{'/'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+    info = _validated(Info, raw)
     if not info.total_episodes:
         raise InvalidInputError("the dataset has no episodes")
     return info
+
+
+def _validated(model: type[_Model], raw: Any) -> _Model:
+    try:
+        return model.model_validate(raw)
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        raise InvalidInputError(f"{'/'.join(map(str, fault['loc']))}: {fault['msg']}") from None

@@ -35,11 +35,11 @@ class _Reader:
         self._plain = {key: each for key, each in features.items() if tables.is_plain(each)}
         if missing := [key for key in _REQUIRED if key not in self._plain]:
             raise InvalidInputError(f"{INFO}: its features lack {missing[0]!r}")
-        self._cameras: dict[str, Camera] = {
-            key: CAMERAS[each.dtype](folder, key)
-            for key, each in features.items()
-            if each.dtype in CAMERAS
-        }
+        self._cameras: dict[str, Camera] = {}
+        for key, feature in features.items():
+            if feature.dtype in CAMERAS:
+                with parsing(f"{INFO}: {key}"):
+                    self._cameras[key] = CAMERAS[feature.dtype](folder, key)
         self.left_out = features.keys() - self._plain.keys() - self._cameras.keys()
         self._tasks = tables.Tasks(folder)
         cameras = self._cameras.values()
@@ -53,7 +53,7 @@ class _Reader:
         for episode in tables.episodes(self._folder, self._entry_columns, list(self._plain)):
             with parsing(f"episode {episode.number}"):
                 columns = self._plain_columns(episode)
-                self._tasks[columns["task_index"]]
+                self._tasks.texts(columns["task_index"])
                 for camera in self._cameras.values():
                     camera.check(episode, columns["timestamp"])
             progress.advance(task, len(episode.rows))
@@ -73,7 +73,7 @@ class _Reader:
         with parsing(name := f"episode {episode.number}"):
             columns = self._plain_columns(episode)  # what no other part takes becomes the extras
             obs = {key: columns.pop(key) for key in list(columns) if _is_observation(key)}
-            obs["task"] = self._tasks[columns["task_index"]]
+            obs["task"] = self._tasks.texts(columns["task_index"])
             obs = {key: np.concatenate([rows, rows[-1:]]) for key, rows in obs.items()}
             for key, camera in self._cameras.items():
                 with parsing(key):

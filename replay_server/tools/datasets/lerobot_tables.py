@@ -69,7 +69,7 @@ class Tasks:
                 raise InvalidInputError("it has no column 'task'")
             self._texts = to_numpy(file.read(names[:1])[0], Feature(dtype="string", shape=(1,)))
 
-    def __getitem__(self, indices: Array) -> Array:
+    def texts(self, indices: Array) -> Array:
         if (unknown := indices[(indices < 0) | (indices >= len(self._texts))]).size:
             raise InvalidInputError(
                 f"its task_index is {unknown[0]}, but {_TASKS} has "

@@ -19,7 +19,7 @@ from rich.progress import Progress
 from replay_client import Actor, Episodes, InvalidInputError, Offsets
 from replay_server import Server, Table
 from replay_server.tools.datasets import lerobot_cameras, lerobot_reader
-from replay_server.tools.datasets.lerobot_folder import Feature
+from replay_server.tools.datasets.lerobot_folder import Depth
 from tests.server.tools.datasets.transfers import Target
 from tests.support import (
     PATIENCE,
@@ -178,7 +178,7 @@ def test_every_depth_code_means_what_it_does_in_lerobot(recorded):
     linear = {"video.depth_min": 0.2, "video.depth_max": 3, "video.use_log": False}
     with np.load(recorded / "depths.npz") as depths:
         for name, info in ("default", {}), ("linear", linear):
-            found = lerobot_cameras._depths_by_code(Feature(dtype="video", shape=(), info=info))
+            found = lerobot_cameras._depths_by_code(Depth.model_validate(info))
             assert_identical(found.ravel(), depths[name])
 
 
@@ -268,11 +268,21 @@ def other_camera(folder):
     shutil.copy(folder / LAST_VIDEO.replace("top", "wrist"), folder / LAST_VIDEO)
 
 
+def without_codec(folder):
+    whole = (folder / VIDEO).read_bytes()
+    (folder / VIDEO).write_bytes(whole[: whole.index(b"stsd") - 4])
+
+
 def without_action(folder):
     edit_table(folder / LAST_DATA, lambda table: table.drop_columns("action"))
 
 
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+NAN_DEPTH = {
+    "dtype": "video",
+    "shape": [32, 32, 1],
+    "info": {"is_depth_map": True, "video.depth_min": np.nan},
+}
 START = f"videos/{TOP}/from_timestamp"
 FAULTS = {
     "v2.1": (info(codebase_version="v2.1"), "earlier layout v2.1", "convert_dataset_v21_to_v30"),
@@ -280,6 +290,7 @@ FAULTS = {
     "lance": (info(storage_format="lance"), "'lance'", "Parquet and MP4"),
     "empty": (info(total_episodes=0), "no episodes"),
     "no rate": (info(fps=0), INFO, "fps", "greater than 0"),
+    "no depth": (info(features={"observation.depth": NAN_DEPTH}), INFO, "depth_min", "finite"),
     "no timestamps": (info(features={"timestamp": None}), INFO, "lack 'timestamp'"),
     "no video path": (info(video_path=None), "video_path", "empty"),
     "path up": (info(video_path=f"../videos/{VIDEO}"), "outside the dataset's folder"),
@@ -289,7 +300,7 @@ FAULTS = {
     "cut JSON": (cut(INFO, 10), INFO, "damaged"),
     "no info": (remove(INFO), INFO, "missing"),
     "no tasks": (remove(TASKS), TASKS, "missing"),
-    "no last list": (remove(LAST_LIST), "5 episodes (23 steps)", "3 episodes (13 steps)"),
+    "no last list": (remove(LAST_LIST), "5 episodes (25 steps)", "3 episodes (15 steps)"),
     "no first list": (remove(LIST), "episode 3 where episode 0 is due", "downloaded"),
     "no first data": (remove(DATA), DATA, "missing", "downloaded"),
     "no last data": (remove(LAST_DATA), LAST_DATA, "missing", "downloaded"),
@@ -299,6 +310,7 @@ FAULTS = {
     "cut data": (cut(LAST_DATA, 1), LAST_DATA, "cut off"),
     "cut last frame": (cut(LAST_VIDEO, 1), LAST_VIDEO, "episode 4", "no frame at 0.300 s"),
     "cut header": (cut(LAST_VIDEO, 1200), LAST_VIDEO, "cut off"),
+    "cut before the codec": (without_codec, VIDEO, "cut off"),
     "empty video": (write(LAST_VIDEO, ""), LAST_VIDEO, "cut off"),
     "playlist": (write(VIDEO, "ffconcat version 1.0\nfile file-001.mp4\n"), VIDEO, "no MP4"),
     "other size": (other_camera, LAST_VIDEO, "(32, 32)", "(32, 48)"),
@@ -373,7 +385,7 @@ def test_the_manuals_example_works(recorded, into, tmp_path, monkeypatch):
     [command] = re.findall(r"^replay-server (import .*lerobot.*)", page.read_text("utf-8"), re.M)
     *words, path = shlex.split(command.replace("~", str(tmp_path)))
     shutil.copytree(recorded / "videos", path)
-    assert "Imported 5 episodes (23 steps)" in output(*words, path, REPLAY_ADDRESS=address)
+    assert "Imported 5 episodes (25 steps)" in output(*words, path, REPLAY_ADDRESS=address)
     monkeypatch.setenv("REPLAY_ADDRESS", address)
     found = run_blocks(python_blocks(page, "Episodes: LeRobot"))
     assert found["pictures"].shape == (64, 2, 32, 48, 3)
