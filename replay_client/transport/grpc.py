@@ -25,6 +25,7 @@ _NO_ANSWER = {
     grpc.StatusCode.INTERNAL,  # a connection that broke inside a message
     grpc.StatusCode.UNKNOWN,
 }
+_LONGEST_TIMEOUT = 1e8  # seconds. A much longer one overflows in gRPC, and ends its call at once
 
 
 class GrpcConnection:
@@ -51,7 +52,7 @@ class GrpcConnection:
         self._methods = methods_of(self._channel)
 
     def call(self, method: str, request: Any, timeout: float | None = None) -> Future[Any]:
-        start = self._methods[method].future
+        start, timeout = self._methods[method].future, timeout and min(timeout, _LONGEST_TIMEOUT)
         return self._future(self._start(start, request.SerializeToString(), timeout))
 
     def upload(self, method: str, requests: Iterator[bytes]) -> Future[Any]:

@@ -1,6 +1,7 @@
 """Addresses, threads, processes and seeds."""
 
 import itertools
+import math
 import pickle
 import platform
 import threading
@@ -21,6 +22,15 @@ from tests.support import (
     run_python,
 )
 from tests.support.shards import Shards
+
+
+@pytest.mark.layouts(1)
+def test_a_connect_timeout_may_be_endless(server, actor, table):
+    actor.insert(table, 7)
+    actor.flush()
+    for seconds in (1e10, math.inf):
+        with Learner(server.address, connect_timeout=seconds) as learner:
+            assert learner.last(table, timeout=PATIENCE) == 7
 
 
 @pytest.mark.layouts(3, "peers")
