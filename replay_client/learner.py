@@ -14,7 +14,6 @@ from replay_client.drawing.prefetch import Batches
 from replay_client.drawing.sample_link import SampleLink
 from replay_client.drawing.sampler import Sampler
 from replay_client.drawing.updates import by_table, checked_keys, written_fields
-from replay_client.reading import table_schema
 from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
 from replay_client.session.session import Session
@@ -110,10 +109,10 @@ class Learner(Client[SampleLink]):
         updates: list[tuple[SampleLink, Array, dict[int | None, Array]]] = []
         for name, rows in by_table(table, keys).items():
             link = self._link(name)
-            if not (schema := link.drawn_schema or table_schema(self, name)):
+            if not (schema := link.schema(self._session.deadline())):
                 raise InvalidInputError(f"table {name!r} has had no insert, so it has no such keys")
             fields = written_fields(link.spec, schema, data, keys.shape)
-            chosen = np.zeros(keys.shape, bool)
+            chosen = np.zeros(keys.shape, bool)  # this table's keys, but for the padding's
             chosen[rows] = keys[rows] != -1
             updates.append((link, keys[chosen], {n: each[chosen] for n, each in fields.items()}))
         for link, some, values in updates:  # now that all are checked

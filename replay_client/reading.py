@@ -161,11 +161,8 @@ def table_spec(client: Client[Any], table: str) -> TableSpec:
 
 def table_schema(client: Client[Any], table: str) -> Schema | None:
     """None until the table's first insert."""
-    session = client._session
-    cluster = session.cluster(session.deadline())
-    request = pb.DeclareRequest(table=table_spec(client, table).name)
-    replies = cluster.ask("Declare", request, session.deadline()).values()
-    return next((read_schema(each.schema) for each in replies if each.HasField("schema")), None)
+    name, deadline = table_spec(client, table).name, client._session.deadline()
+    return client._session.cluster(deadline).schema(name, deadline)
 
 
 class StatsReader:

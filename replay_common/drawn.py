@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from replay_common.arrays import Array
 from replay_common.chunks import Chunks
@@ -10,6 +11,7 @@ from replay_common.schema import Schema
 # The key in a batch's data, and the number of the schema's field, unless the view computed it.
 Label = tuple[str, int | None]
 Outputs = dict[Label, Array]
+Values = dict[Label, Any]  # the outputs as users get them, before they are nested
 
 
 @dataclass

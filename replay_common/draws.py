@@ -45,12 +45,7 @@ def check_draw(spec: TableSpec, view: object, count: int, distinct: bool, newest
         raise InvalidInputError(
             f"newest={newest:,} is too few for {count:,} draws with replace=False"
         )
-    if (
-        view is not None
-        and view.window.inside
-        and newest > 0
-        and spec.share(0, newest) < view.window.ahead
-    ):
+    if newest and view and view.window.inside and spec.share(0, newest) < view.window.ahead:
         raise InvalidInputError(
             f"{view} needs {view.window.ahead:,} steps from the drawn one on, but a shard's share "
             f"of newest={newest:,} is {spec.share(0, newest):,}: raise that"
@@ -68,8 +63,8 @@ def resolve_view(spec: TableSpec, view: View | None, schema: Schema) -> View:
         return view or (_EPISODES if spec.traits.whole_episodes else _TRANSITIONS)
     if view is not None:
         raise InvalidInputError(
-            f"table {spec.name!r} holds plain items, which have no {type(view).__name__} "
-            f"view: draw with no view, or write episodes with actor.writer"
+            f"table {spec.name!r} holds plain items, which can't be drawn as {view}: "
+            f"draw with no view, or write episodes with actor.writer"
         )
     return _ITEMS
 

@@ -28,7 +28,6 @@ def check_paths(option: str, paths: Iterable[str], fields: Collection[str]) -> N
     for path in paths:
         if not any(is_named(field, [path]) for field in fields):
             above = {field.rsplit(".", cut)[0] for field in fields for cut in (0, 1, 2)}
-            [nearest] = difflib.get_close_matches(path[:1000], above, n=1, cutoff=0)
-            raise InvalidInputError(
-                f"{option}: the path {path[:200]!r} names no field. The nearest is {nearest!r}"
-            )
+            nearest = difflib.get_close_matches(path[:1000], above, n=1, cutoff=0)
+            hint = f"The nearest is {nearest[0]!r}" if nearest else "There is none to name"
+            raise InvalidInputError(f"{option}: the path {path[:200]!r} names no field. {hint}")

@@ -8,13 +8,11 @@ import numpy as np
 from replay_client.batch import Anneal, Batch, MixedBatch
 from replay_common.arrays import Array, picked
 from replay_common.chunks import Chunks
-from replay_common.drawn import Drawn, Label
-from replay_common.errors import ReplayError
+from replay_common.drawn import Drawn, Values
 from replay_common.nests import unflatten
 from replay_common.views.choice import Choice, only
 
-Values = dict[Label, Any]  # the outputs as users get them, before they are nested
-Complete = Callable[[Values, Choice], None]  # a view's `Completion`, with its source of chance
+Complete = Callable[[Values, Choice], Values]  # a view's `Completion`, with its source of chance
 
 
 class Round(NamedTuple):
@@ -45,14 +43,13 @@ class Unfinished(NamedTuple):
     tables: Array | None
 
     def finish(self, beta: float | Anneal) -> Batch:
-        if self.complete:
-            self.complete(self.values, self.choice)
+        values = self.complete(self.values, self.choice) if self.complete else self.values
         exponent = beta._advance() if isinstance(beta, Anneal) else beta
         if self.log_weights is None:
             weights = np.ones(len(self.keys), np.float32)
         else:
             weights = np.exp(self.log_weights * exponent).astype(np.float32)
-        parts = nested(self.values, self.choice), self.keys, self.probabilities, weights
+        parts = nested(values, self.choice), self.keys, self.probabilities, weights
         return Batch(*parts) if self.tables is None else MixedBatch(*parts, self.tables)
 
 
@@ -62,7 +59,7 @@ def assemble(fetched: Round, complete: Complete | None, mix: Mix | None = None) 
     drawn = _concatenate(parts)
     choice.view.check_batch(drawn, choice.step)
     drawn.outputs = choice.view.arrange(drawn.outputs, order)
-    if complete is None:  # which may need more than the user asked for
+    if complete is None:  # a completion may need more than the user asked for
         drawn.outputs = only(drawn.outputs, choice.labels)
     keys = picked(drawn.keys, order).reshape(batches, -1)
     probabilities = picked(drawn.probabilities, order).reshape(batches, -1)
@@ -129,8 +126,6 @@ def _concatenate(parts: list[Drawn]) -> Drawn:
     first = parts[0]
     if len(parts) == 1:
         return first
-    if any(part.schema is not first.schema and part.schema != first.schema for part in parts):
-        raise ReplayError("the shards disagree on the table's schema: restart them together")
     chunked = set(first.chunks).intersection(*(part.chunks for part in parts))
     for part in parts:  # one table of a mixture may compress what another doesn't
         part.unpack(part.chunks.keys() - chunked)

@@ -31,7 +31,8 @@ class SampleLink(TableLink):
     def __init__(self, session: Session, cluster: Cluster, table: str, seed: int | None) -> None:
         super().__init__(session, cluster, table)
         self.rng = np.random.default_rng(None if seed is None else [seed, *table.encode()])
-        self.drawn_schema = Schema({})  # as the last draw showed it
+        self.has_been_ready = False  # a mixture has seen that the table can be drawn from
+        self._schema, self._spec_of_schema = Schema({}), self.spec
         self._waiting_bytes, self._updates_since = 0, 0.0  # these only tell when to send
         self._warned: set[str] = set()
         opening = pb.SampleRequest(open=pb.SampleRequest.Open(table=table))
@@ -41,6 +42,16 @@ class SampleLink(TableLink):
 
     def _refused(self, refusal: pb.Refusal) -> None:
         self.session.report(refusal_error(refusal, "an update was refused: "))
+
+    def schema(self, deadline: Deadline) -> Schema:
+        """The last that was seen. It is false until the table's first insert."""
+        # A stream that opens brings a new spec, and its shard may have restarted with other fields.
+        if not self._schema or self._spec_of_schema is not self.spec:
+            self.note_schema(self.cluster.schema(self.table, deadline) or self._schema)
+        return self._schema
+
+    def note_schema(self, schema: Schema) -> None:
+        self._schema, self._spec_of_schema = schema, self.spec
 
     def update(self, keys: Array, values: dict[int | None, Array]) -> None:
         """The updates go with the next draw, or by themselves if none comes soon."""

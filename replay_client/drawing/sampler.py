@@ -13,8 +13,9 @@ from replay_common import limits
 from replay_common.arrays import Array
 from replay_common.drawn import Drawn
 from replay_common.draws import Shortfall, check_draw, resolve_view, shortfall
-from replay_common.errors import InvalidInputError
-from replay_common.views.choice import Paths, choose
+from replay_common.errors import InvalidInputError, ReplayError
+from replay_common.schema import Schema
+from replay_common.views.choice import Choice, Paths, choose
 from replay_common.views.view import View
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.draws import read_drawn, write_draw
@@ -91,8 +92,18 @@ class Sampler:
             responses = self._ask(dict.fromkeys(self._live(deadline), 0), deadline, admitted=True)
             if statuses := {index: response.status for index, response in responses.items()}:
                 if (shortfall := self._shortfall(statuses)) is None:
+                    self.link.has_been_ready = True
                     return
                 self._wait(statuses, shortfall, deadline)
+
+    def choice(self, deadline: Deadline) -> Choice:
+        """What the next draw will have, once the table has a schema."""
+        while not (schema := self.link.schema(deadline)):
+            self.wait_until_ready(deadline)
+        return self._choice_for(schema)
+
+    def _choice_for(self, schema: Schema) -> Choice:
+        return choose(resolve_view(self.link.spec, self.view, schema), schema, self.fields)
 
     def _live(self, deadline: Deadline) -> list[int]:
         """The shards that are up, once any is."""
@@ -161,13 +172,15 @@ class Sampler:
                 )
 
     def _round(self, parts: list[Drawn], order: Array | None, batches: int) -> Round:
-        schema = self.link.drawn_schema = parts[0].schema
-        view = resolve_view(self.link.spec, self.view, schema)
-        choice = choose(view, schema, self.fields)
-        if not view.length_varies:
+        schema = parts[0].schema
+        if any(part.schema is not schema and part.schema != schema for part in parts[1:]):
+            raise ReplayError("the shards disagree on the table's schema: restart them together")
+        self.link.note_schema(schema)
+        choice = self._choice_for(schema)
+        if not choice.view.length_varies:
             blob_bytes = sum(part.chunk_bytes(schema.varying) for part in parts)
             count = len(parts[0].keys if order is None else order)
-            self._draw_bytes = view.cost(choice.step) + blob_bytes // count
+            self._draw_bytes = choice.view.cost(choice.step) + blob_bytes // count
         return Round(parts, order, choice, batches)
 
     def round_size(self, most: int) -> int:

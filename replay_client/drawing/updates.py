@@ -33,16 +33,17 @@ def checked_keys(keys: Any, one_axis: bool) -> Array:
 
 def by_table(tables: Any, keys: Array) -> dict[str, Rows]:
     """The rows of each table, where `tables` is one name, or a name for each row."""
-    if not isinstance(tables, np.ndarray | list | tuple):
-        return {tables: ...} if isinstance(tables, str) else _refuse(tables, keys)
-    names = np.asarray(tables, str)
-    if not names.ndim or names.shape != keys.shape[: names.ndim]:
-        _refuse(names, keys)
-    return {name: names == name for name in np.unique(names).tolist()}
-
-
-def _refuse(tables: Any, keys: Array) -> Any:
-    got = f"names of shape {tables.shape}" if isinstance(tables, np.ndarray) else repr(tables)[:100]
+    if isinstance(tables, str):
+        return {tables: ...}
+    if isinstance(tables, list | tuple) and all(isinstance(name, str) for name in tables):
+        tables = np.array(tables, str)
+    if not isinstance(tables, np.ndarray):
+        got = repr(tables)[:100]
+    elif not tables.ndim or tables.shape != keys.shape[: tables.ndim]:
+        got = f"names of shape {tables.shape}"
+    else:
+        names = tables.astype(str, copy=False)
+        return {name: names == name for name in np.unique(names).tolist()}
     raise InvalidInputError(
         f"table: expected a name, or one for each row of keys of shape {keys.shape}, as a "
         f"mixture's batch.tables has; got {got}"

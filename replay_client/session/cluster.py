@@ -12,9 +12,10 @@ from replay_client.session.interrupts import off_main_thread
 from replay_client.session.shard import Shard
 from replay_common.connection import Access
 from replay_common.draws import Shortfall
+from replay_common.schema import Schema
 from replay_common.settings import TableSpec, table_named
 from replay_common.wire import replay_pb2 as pb
-from replay_common.wire.schemas import read_spec
+from replay_common.wire.schemas import read_schema, read_spec
 
 _DOWN_SHARD_WAIT = 0.25  # seconds that a call gives a shard that was down to show that it is back
 
@@ -42,6 +43,11 @@ class Cluster:
         if isinstance(name, str) and name not in self.tables:
             self.refresh(deadline)
         return table_named(name, self.tables)
+
+    def schema(self, table: str, deadline: Deadline) -> Schema | None:
+        """None until the table's first insert."""
+        replies = self.ask("Declare", pb.DeclareRequest(table=table), deadline).values()
+        return next((read_schema(each.schema) for each in replies if each.HasField("schema")), None)
 
     @property
     def live(self) -> list[Shard]:

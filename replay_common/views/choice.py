@@ -71,8 +71,9 @@ class Choice:
     def step_bytes(self, packed_by: TableSpec | None = None) -> StepBytes:
         """With `packed_by`, what that table keeps in chunks is left out."""
         sizes = {"obs": 0, "rest": 0, "reward": 0}
+        made = None if self.labels is None else self.labels | (self.gathered or frozenset())
         for name, number in self.view.labels(self.schema):
-            if number is not None and (self.labels is None or (name, number) in self.labels):
+            if number is not None and (made is None or (name, number) in made):
                 field = self.schema.fields[number]
                 size = field.row_bytes
                 if packed_by and not packed_by.is_mutable(field):

@@ -41,8 +41,13 @@ class Hindsight:
     def __post_init__(self) -> None:
         check_goals(self.strategy, self.achieved, self.desired)
         object.__setattr__(self, "ratio", real_number("ratio", self.ratio, 0, 1))
-        for name in ("reward", "terminated") if self.terminated is not None else ("reward",):
-            if not callable(judge := getattr(self, name)):
-                raise InvalidInputError(
-                    f"{name} must be a function of (achieved, desired, extras); got {judge!r}"
-                )
+        _check_judge("reward", self.reward)
+        if self.terminated is not None:
+            _check_judge("terminated", self.terminated)
+
+
+def _check_judge(name: str, judge: object) -> None:
+    if not callable(judge):
+        raise InvalidInputError(
+            f"{name} must be a function of (achieved, desired, extras); got {judge!r}"
+        )

@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Self
@@ -71,9 +71,8 @@ class Offsets(View):
         earlier, later = reader.extent(slots)
         drawn = np.arange(len(slots)) * line.shape[1] + back  # each draw's place in the flat line
         outputs: Outputs = {}
-        for (path, offsets), labels in zip(
-            self.paths, _named(self, reader.schema).values(), strict=True
-        ):
+        named = _named(self, reader.schema)
+        for path, offsets in self.paths:
             wanted = np.asarray(offsets)[..., None]  # [offsets, batch], or without the first axis
             nearest = np.minimum(np.maximum(wanted, -earlier), later + _is_obs(path))
             outputs[f"mask.{path}", None] = (nearest == wanted).T
@@ -82,7 +81,8 @@ class Offsets(View):
                 outputs[path, None] = reader.flags(line.take(places + 1))[path, None]
             else:
                 read = reader.observations if _is_obs(path) else reader.rows
-                outputs |= read(part, line.take(places), [n for _, n in labels if n is not None])
+                fields = [number for _, number in named[path] if number is not None]
+                outputs |= read(part, line.take(places), fields)
         return outputs
 
     def _longest(self, field: str) -> str | None:
@@ -100,14 +100,11 @@ class Offsets(View):
 
     @classmethod
     def from_options(cls, options: dict[str, Any]) -> Self:
-        return cls(
-            {
-                each.path: each.offsets[0]
-                if each.single and len(each.offsets) == 1
-                else each.offsets
-                for each in options["paths"]
-            }
-        )
+        paths = {}
+        for each in options["paths"]:
+            is_number = each.single and len(each.offsets) == 1
+            paths[each.path] = each.offsets[0] if is_number else each.offsets
+        return cls(paths)
 
     def __repr__(self) -> str:
         return f"Offsets({dict(self.paths)})"
@@ -115,7 +112,7 @@ class Offsets(View):
 
 @functools.lru_cache(maxsize=64)
 def _named(view: Offsets, schema: Schema) -> dict[str, list[Label]]:
-    """What each path brings, in their order."""
+    """The outputs that each path brings."""
     labels: dict[Label, str] = {
         (part, number): dotted(schema.fields[number].path)
         for part, numbers in schema.numbers.items()
@@ -137,7 +134,8 @@ def _is_obs(path: str) -> bool:
 def _checked(path: object, given: Any) -> tuple[str, Distances]:
     if not isinstance(path, str) or not path:
         raise InvalidInputError(f"Offsets: a path is text, such as 'obs.cam'; got {path!r}")
-    listed = isinstance(given, Iterable) and getattr(given, "ndim", 1) != 0
+    listed = isinstance(given, Iterable) and not isinstance(given, bytes | Mapping | Set)
+    listed = listed and getattr(given, "ndim", 1) != 0
     offsets = list(islice(given, limits.MAX_VIEW_LENGTH + 1)) if listed else [given]
     limits.within(f"Offsets: offsets of {path!r}", len(offsets), limits.MAX_VIEW_LENGTH)
     if not offsets or any(

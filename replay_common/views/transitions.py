@@ -56,11 +56,13 @@ class Transitions(View):
     def split(self) -> tuple[View, Completion | None]:
         if (hindsight := self.hindsight) is None:
             return self, None
-        from replay_common.views.goals import Goals  # which is built on this view
+        # Imported here, since both are built on this view.
+        from replay_common.views.goals import Goals
+        from replay_common.views.relabelling import relabel
 
         paths = hindsight.achieved, hindsight.desired
         goals = Goals(self.gamma, self.frame_stack, hindsight.strategy, *paths)
-        return goals, functools.partial(goals.relabel, hindsight)
+        return goals, functools.partial(relabel, hindsight)
 
     def options(self) -> dict[str, Any]:
         return {"n_step": self.n_step, "gamma": self.gamma, "frame_stack": self.frame_stack}

@@ -9,7 +9,7 @@ import numpy as np
 
 from replay_common import limits
 from replay_common.arrays import Array, picked
-from replay_common.drawn import Drawn, Label, Outputs
+from replay_common.drawn import Drawn, Label, Outputs, Values
 from replay_common.errors import InvalidInputError
 from replay_common.schema import Schema
 
@@ -93,9 +93,9 @@ class Reader(Protocol):
         """The slots of the finished episodes that have these first slots, end to end."""
 
 
-# Called as `(values, choice, rng=)` in the thread that asks for a batch. It changes the batch's
-# values, which are as users get them, and removes any that users didn't ask for.
-Completion = Callable[..., None]
+# Called as `(values, choice, rng=)` in the thread that asks for a batch. From the values of all
+# that was gathered, which it may change, it makes those that the user asked for.
+Completion = Callable[..., Values]
 
 
 class View(abc.ABC):
