@@ -134,6 +134,29 @@ def test_items_and_batches_come_back_as_written(old, table, learner, width):
         assert learner.info(table).bytes < 40 * width / 2
 
 
+@pytest.mark.table(kind="prioritized", mutable=["frame"], alpha=1, epsilon=0)
+def test_a_table_with_mutable_fields_is_written_drawn_and_exported(
+    old, server, table, learner, tmp_path
+):
+    frames = np.zeros((4, twin.LARGE), np.uint8)  # which the released actor compresses
+    old.run(
+        "actor.insert_batch(table, items); actor.flush()",
+        items={"frame": frames, "n": np.arange(4)},
+    )
+    batch = learner.sample(table, 100)
+    assert not batch.data["frame"].any()
+    written = np.uint8(batch.data["n"] + 1)[:, None].repeat(twin.LARGE, axis=1)
+    learner.update(table, batch.keys, {"frame": written})
+    learner.flush()
+    old.run("learner.update_priorities(table, keys, new)", keys=batch.keys, new=batch.data["n"] + 1)
+    batch = old.sample(100)
+    assert (batch["data"]["frame"] == batch["data"]["n"][:, None] + 1).all()
+    assert chances(batch, batch["data"]["n"]) == in_proportion({n: n + 1 for n in range(4)})
+    command(server, "export", table, tmp_path / "items.npz")
+    with np.load(tmp_path / "items.npz") as exported:
+        assert (exported["frame"] == exported["n"][:, None] + 1).all()
+
+
 EPISODES = [
     twin.Episode(number * twin.EPISODE_IDS, length=length, ending=ending)
     for number, (length, ending) in enumerate(

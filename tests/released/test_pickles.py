@@ -1,5 +1,6 @@
 """What the released code pickled still loads, and works. make_pickles.py shows what that was."""
 
+import dataclasses
 import gzip
 import itertools
 import pickle
@@ -154,8 +155,16 @@ def test_clients_keep_their_token_tls_and_seed_and_views_draw(tmp_path, monkeypa
     )
 
 
+def test_views_and_tables_get_the_defaults_of_later_options():
+    transitions, sequences = load("transitions"), load("sequences")
+    assert (transitions.hindsight, sequences.keys, load("table").mutable) == (None, False, ())
+    assert dataclasses.replace(transitions, n_step=1) in {Transitions(1, 0.5, 2)}
+    assert dataclasses.replace(sequences, keys=True).past == 1
+
+
 def test_a_batch_keeps_its_named_tuple():
     batch = pickle.loads(pickle.dumps(load("batch")))
+    assert batch.tables is None
     point = batch.data["point"]
     assert (type(batch), type(point).__name__) == (Batch, "Point")
     assert (point.x.tolist(), point.y.tolist()) == ([1.5, 1.5], [2, 2])

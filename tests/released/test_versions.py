@@ -7,16 +7,28 @@ import grpc
 import numpy as np
 import pytest
 
-from replay_client import Actor, InvalidInputError, Learner, Ragged, ReplayError, Transitions
+from replay_client import (
+    Actor,
+    InvalidInputError,
+    Learner,
+    Offsets,
+    Ragged,
+    ReplayError,
+    Sequences,
+    Streams,
+    Transitions,
+)
 from replay_common.wire import replay_pb2 as pb
 from replay_server import Server, Table
 from replay_server.core.records import Code
 from replay_server.storage.files import frame, read_records
+from tests.contract.views.plain import hindsight, with_goals
 from tests.server.storage import format_1
 from tests.server.storage.inline import files
 from tests.server.storage.test_formats import STORED
 from tests.support import (
     assert_names,
+    draw,
     episode,
     raises_naming,
     run_python,
@@ -115,6 +127,42 @@ def test_a_client_knows_an_old_shard_and_works_with_it(server, learner, table, c
                 assert [each.tolist() for each in actor.weights()[1]] == [[0, 1, 2]] * 2
         old.communicate("\n")
     assert_names(caplog.text, "version 1", "version 2")
+
+
+@pytest.mark.parametrize("shards", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_an_old_shard_never_passes_off_another_view_as_a_new_one(shards):
+    script = """
+        import sys
+        from replay_server import Server, Table
+        tables = [Table("t"), Table("other"), Table("empty")]
+        with Server(tables, shards=int(sys.argv[1])) as server:
+            print(server.address, flush=True)
+            input()
+    """
+    new = {
+        "Offsets": {"view": Offsets({"action": range(2)})},
+        "Streams": {"view": Streams(2)},
+        "hindsight": {"view": hindsight()},
+        "keys=True": {"view": Sequences(2, pad=True, keys=True)},
+        "newest": {"newest": 1},
+    }
+    with start_released(script, shards) as old:
+        address = old.stdout.readline().strip()
+        with Actor(address) as actor, Learner(address) as learner:
+            actor.insert_episode("t", with_goals(0, 2))
+            actor.insert_episode("other", with_goals(10, 1) | {"extras": {"more": np.ones(1)}})
+            actor.flush()
+            for name, options in new.items():
+                for method in ("sample", "batches"):
+                    for table in ("t", "empty", {"other": 1, "t": 1}):
+                        with raises_naming(InvalidInputError, name, "version 1", "upgrade"):
+                            draw(learner, method, table, 2, 1, **options)
+
+            batch = learner.sample({"t": 1, "other": 1}, 2, fields=["action"])  # It needs no shard.
+            assert batch.data["action"].tolist() in ([0, -10], [-1, -10])
+            with raises_naming(InvalidInputError, "reward", "mutable"):
+                learner.update(batch.tables, batch.keys, {"reward": np.ones(2)})
+        old.communicate("\n")
 
 
 @pytest.mark.slow

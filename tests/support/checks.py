@@ -34,6 +34,10 @@ def assert_identical(actual, expected, path="data"):
         assert len(actual) == len(expected), path
         for index, part in enumerate(expected):
             assert_identical(actual[index], part, f"{path}[{index}]")
+    elif hasattr(expected, "lengths"):  # a Ragged, which the released packages can't import
+        assert type(actual) is type(expected), path
+        assert_identical(actual.lengths, expected.lengths, f"{path}.lengths")
+        assert_identical(actual.values, expected.values, f"{path}.values")
     else:
         actual, expected = np.asarray(actual), np.asarray(expected)
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), path

@@ -1,6 +1,7 @@
 """Pearson's test of drawn frequencies."""
 
 import numpy as np
+import pytest
 
 # A right sampler fails one run in a million, so even an unseeded race can't make a test flaky.
 SIGNIFICANCE = 1e-6
@@ -28,3 +29,19 @@ def chi_square_p_value(drawn, probabilities):
 def assert_frequencies(drawn, probabilities):
     p_value = chi_square_p_value(drawn, probabilities)
     assert p_value > SIGNIFICANCE, f"the frequencies are off (p = {p_value:.3g})"
+
+
+def assert_only(drawn, chances, *wrong):
+    """The draws fit `chances`, and as many draws by any of the `wrong` chances would not."""
+    assert_frequencies(drawn, np.ravel(chances))
+    for each in map(np.ravel, wrong):
+        mistaken = np.random.default_rng(0).choice(len(each), len(drawn), p=each / each.sum())
+        with pytest.raises(AssertionError, match="frequencies are off"):
+            assert_frequencies(mistaken, np.ravel(chances))
+
+
+def skewed(chances, which, by=0.05):
+    """The same, but for some that are a little too likely."""
+    changed = np.array(chances, float)
+    changed[which] *= 1 + by
+    return changed
