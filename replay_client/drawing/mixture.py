@@ -79,7 +79,8 @@ class Mixture:
     def _counts(self, batches: int) -> Array:
         """[batches, tables]. One random shift of all the edges rounds each share fairly."""
         shifts = self.links[0].rng.random((batches, 1))
-        return np.diff((self._edges + shifts).astype(np.int64))
+        counts: Array = np.diff((self._edges + shifts).astype(np.int64))
+        return counts
 
 
 @functools.lru_cache(maxsize=256)

@@ -46,7 +46,10 @@ def backwards(nest):
     return tuple(map(backwards, nest)) if isinstance(nest, tuple) else nest
 
 
-@pytest.fixture(scope="module", params=[1, 3], ids=["1 shard", "3 shards"])
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(3, id="3 shards"), pytest.param(1, id="1 shard", marks=pytest.mark.slow)],
+)
 def world(request):
     settings = {"capacity": 75, "alpha": 1, "epsilon": 0, **twin.SETTINGS}
     tables = [

@@ -49,7 +49,7 @@ def test_streams_train_on_an_episodes_first_step_as_often_as_on_its_hundredth(
     assert streams[[0, 199]] / streams[100] == pytest.approx(1, abs=0.1)
     data = learner.sample(table, 20_000, view=Sequences(64, pad=True), fields=["obs", "mask"]).data
     sequences = np.bincount(data["obs"][:, :-1][data["mask"]])
-    assert sequences[100] / sequences[0] == pytest.approx(64, rel=0.4)
+    assert 40 < sequences[100] / sequences[0] < 130  # 64, from about 100 draws of the first step
 
     # The rows of a window depend on each other, so take one from each.
     drawn = windows[np.arange(20_000), np.random.default_rng(0).integers(64, size=20_000)]

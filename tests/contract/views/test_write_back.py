@@ -63,7 +63,7 @@ def test_every_view_has_what_was_written_back(actor, learner, table, kind):
         assert_identical(data["extras"]["latent"], latents((numbers + 100) * (numbers > 0)))
         rewarded = (data["obs"] - 1) * ~data["is_first"] if "is_first" in data else numbers
         assert_identical(data["reward"], np.float32(3 * rewarded))
-    data = learner.sample(table, 100, view=Transitions(2, 0.5)).data
+    data = learner.sample(table, 200, view=Transitions(2, 0.5)).data
     assert set(data["reward"][data["obs"] == 21]) == {63 + 66 / 2}
     assert learner.last(table)["reward"] in (9, 33, 75)
     assert learner.info(table).stale_updates == 0
