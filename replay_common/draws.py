@@ -11,6 +11,7 @@ from replay_common.views.items import Items
 from replay_common.views.transitions import Transitions
 from replay_common.views.view import View
 
+NONE_DRAWABLE = "of which this view can draw none yet"
 _ITEMS, _TRANSITIONS, _EPISODES = Items(), Transitions(), Episodes()
 
 
@@ -83,7 +84,7 @@ def shortfall(
         note = " (only finished episodes count)" if spec.traits.whole_episodes else ""
         return Shortfall(f"{has}, needs {spec.min_size:,}{note}", lacks_data=True)
     if mass <= 0:
-        return Shortfall(f"{has}, of which this view can draw none yet", lacks_data=True)
+        return Shortfall(f"{has}, {NONE_DRAWABLE}", lacks_data=True)
     if mass < needed:
         reason = f"{has}, {mass:,.0f} drawable, and needs {needed:,} for replace=False"
         return Shortfall(reason, lacks_data=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from replay_client.drawing.asking import together
 from replay_client.drawing.assemble import Mix, Round, Unfinished, assemble
 from replay_client.drawing.renumbering import renumberings
 from replay_client.drawing.sampler import Sampler
@@ -52,19 +53,17 @@ class Mixture:
 
     def draw(self, batches: int, deadline: Deadline) -> list[Unfinished]:
         # Wait and refuse first, so that no table counts draws that the learner never gets.
-        for number, each in enumerate(self._samplers):
-            if not each.link.has_been_ready or (self._has_ratio and number > 0):
-                each.wait_until_ready(deadline)
+        unsure = (s for s in self._samplers if self._has_ratio or not s.link.has_been_ready)
+        together(*(each.wait_until_ready(deadline) for each in unsure))
         choices = tuple(each.choice(deadline) for each in self._samplers)
         renumbering = renumberings(self._names, choices)
 
         counts = self._counts(batches)
         sources = np.stack([_spread(*each) for each in counts.tolist()])
         parts, order, start = [], np.empty(sources.size, np.int64), 0
-        for number, count in enumerate(counts.sum(axis=0).tolist()):
-            if not count:
-                continue
-            fetched = self._samplers[number].fetch(count, 1, deadline)
+        totals = {n: count for n, count in enumerate(counts.sum(axis=0).tolist()) if count}
+        rounds = together(*(self._samplers[n].fetch(totals[n], 1, deadline) for n in totals))
+        for (number, count), fetched in zip(totals.items(), rounds, strict=True):
             if fetched.choice != choices[number]:  # the table was restarted with other fields
                 return self.draw(batches, deadline)
             for part in fetched.parts:

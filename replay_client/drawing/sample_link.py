@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from replay_client.drawing.asking import Asking
 from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
 from replay_client.session.link import TableLink
@@ -23,6 +24,7 @@ from replay_common.wire.inserts import write_updates
 _REQUEST_BYTES = 2 * limits.MIB  # of updates
 _UPDATE_LINGER = 0.04  # seconds that updates wait for a draw to go with
 
+Responses = dict[int, pb.SampleResponse]  # by shard
 _Update = tuple[Array, dict[int | None, Array]]  # keys, and values as `write_updates` takes them
 _Answers = queue.SimpleQueue[tuple[int, pb.SampleResponse | None]]  # with the shard's index
 
@@ -69,10 +71,11 @@ class SampleLink(TableLink):
             if self._waiting_bytes >= _REQUEST_BYTES:
                 self._worker.run(lambda: self._send({}, None))
 
-    def ask(self, draws: dict[int, bytes], deadline: Deadline) -> dict[int, pb.SampleResponse]:
-        """The responses by shard. A shard that goes down meanwhile is left out."""
+    def ask(self, draws: dict[int, bytes], deadline: Deadline) -> Asking[Responses]:
+        """A shard that goes down meanwhile is left out."""
         answers: _Answers = queue.SimpleQueue()
         self._worker.start(lambda: self._send(draws, answers))
+        yield
         responses, due = {}, set(draws)
         while due:
             try:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from replay_client.drawing.asking import Asking, together
 from replay_client.drawing.assemble import Complete, Round, Unfinished, assemble
-from replay_client.drawing.sample_link import SampleLink
+from replay_client.drawing.sample_link import Responses, SampleLink
 from replay_client.session.deadline import MOST_NAMED, Deadline
 from replay_common import limits
 from replay_common.arrays import Array
@@ -56,9 +57,10 @@ class Sampler:
 
     def draw(self, most: int, deadline: Deadline) -> list[Unfinished]:
         """From 1 to `most` batches. `most` must come from `round_size`."""
-        return assemble(self.fetch(self.batch_size, most, deadline), self.complete)
+        [fetched] = together(self.fetch(self.batch_size, most, deadline))
+        return assemble(fetched, self.complete)
 
-    def fetch(self, size: int, most: int, deadline: Deadline) -> Round:
+    def fetch(self, size: int, most: int, deadline: Deadline) -> Asking[Round]:
         """From 1 to `most` times `size` draws.
 
         The first call asks the shards for their masses. Later calls use those of the last answers.
@@ -73,23 +75,26 @@ class Sampler:
                 # A lone shard can check the table's limits itself, which saves a round trip.
                 batches = self._batches_per_round(most, self._statuses) if one_shard else 0
                 counts = dict.fromkeys(live, batches * size)
-                responses = self._ask(counts, deadline, admitted=not one_shard)
+                responses = yield from self._ask(counts, deadline, admitted=not one_shard)
                 if one_shard and responses and responses[0].HasField("drawn"):
                     return self._round([read_drawn(responses[0].drawn)], None, batches)
                 statuses = {index: response.status for index, response in responses.items()}
             if statuses and (shortfall := self._shortfall(statuses)):
                 if fresh:
                     self._wait(statuses, shortfall, deadline)
-            elif not one_shard and (drawn := self._split(statuses, live, size, most, deadline)):
+            elif not one_shard and (
+                drawn := (yield from self._split(statuses, live, size, most, deadline))
+            ):
                 return drawn
             else:
                 deadline.check("the shards keep changing under this draw", answer_due=True)
             statuses = {}
 
-    def wait_until_ready(self, deadline: Deadline) -> None:
+    def wait_until_ready(self, deadline: Deadline) -> Asking[None]:
         """Until a batch could be drawn."""
         while True:
-            responses = self._ask(dict.fromkeys(self._live(deadline), 0), deadline, admitted=True)
+            counts = dict.fromkeys(self._live(deadline), 0)
+            responses = yield from self._ask(counts, deadline, admitted=True)
             if statuses := {index: response.status for index, response in responses.items()}:
                 if (shortfall := self._shortfall(statuses)) is None:
                     self.link.has_been_ready = True
@@ -99,7 +104,7 @@ class Sampler:
     def choice(self, deadline: Deadline) -> Choice:
         """What the next draw will have, once the table has a schema."""
         while not (schema := self.link.schema(deadline)):
-            self.wait_until_ready(deadline)
+            together(self.wait_until_ready(deadline))
         return self._choice_for(schema)
 
     def _choice_for(self, schema: Schema) -> Choice:
@@ -117,7 +122,7 @@ class Sampler:
 
     def _split(
         self, statuses: Statuses, live: list[int], size: int, most: int, deadline: Deadline
-    ) -> Round | None:
+    ) -> Asking[Round | None]:
         """Splits the draws over the shards by mass. None if a shard could not give its part."""
         if not statuses:
             return None
@@ -132,7 +137,7 @@ class Sampler:
         picks = np.searchsorted(running[:-1], points, side="right").astype(np.uint16)
         wanted = np.bincount(picks, minlength=len(shards)).tolist()
         counts = dict.fromkeys(live, 0) | dict(zip(shards, wanted, strict=True))
-        responses = self._ask(counts, deadline, admitted=True)
+        responses = yield from self._ask(counts, deadline, admitted=True)
 
         parts = []
         for index, share in zip(shards, (masses / running[-1]).tolist(), strict=True):
@@ -145,14 +150,12 @@ class Sampler:
         order[np.argsort(picks, kind="stable")] = np.arange(count)
         return self._round(parts, order, batches)
 
-    def _ask(
-        self, counts: dict[int, int], deadline: Deadline, admitted: bool
-    ) -> dict[int, pb.SampleResponse]:
+    def _ask(self, counts: dict[int, int], deadline: Deadline, admitted: bool) -> Asking[Responses]:
         draws = {
             index: write_draw(self.view, count, self.distinct, admitted, self.fields, self.newest)
             for index, count in counts.items()
         }
-        responses = self.link.ask(draws, deadline)
+        responses = yield from self.link.ask(draws, deadline)
         if self.newest or not (self.view is None or self.view.is_in_version_1):
             self._require_version_2(responses)
         # Copied, since a part of a message keeps all of it alive.
@@ -162,7 +165,7 @@ class Sampler:
         }
         return responses
 
-    def _require_version_2(self, responses: dict[int, pb.SampleResponse]) -> None:
+    def _require_version_2(self, responses: Responses) -> None:
         """A shard of version 1 leaves out what it doesn't know, and draws something else."""
         for index, response in responses.items():
             if not response.status.protocol:

@@ -85,10 +85,9 @@ def _unpacked(columns: list[_Saved], fields: Sequence[Field], count: int) -> lis
         if isinstance(column, bytes):
             return field.rows([column], count)
         chunks = Chunks(column[0], np.array(column[1]))
+        wanted = np.arange(1, count + 1)
         if field.varies:  # a chunk is one value, for the rows that repeat it
-            return field.unpack(chunks, [np.repeat(np.arange(len(chunks.rows)) + 1, chunks.rows)])[
-                0
-            ]
-        return field.unpack(chunks, [np.arange(1, count + 1)])[0]
+            wanted = np.repeat(np.arange(len(chunks.rows)) + 1, chunks.rows)
+        return field.unpack(chunks, [wanted])[0]
 
     return [rows(column, field) for column, field in zip(columns, fields, strict=True)]

@@ -10,6 +10,7 @@ from replay_client import Hindsight, InvalidInputError, ReplayTimeoutError, Tran
 from replay_client.reading import table_spec
 from replay_common import limits
 from replay_common.arrays import Array, Rows
+from replay_common.draws import NONE_DRAWABLE
 from replay_common.extras import needs_extra
 from replay_common.fields import Field
 from replay_common.nests import Branch, fields_of, unflatten
@@ -296,7 +297,7 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[overri
                 return learner.sample(self._table, batch_size, view=view, timeout=timeout).data
             except ReplayTimeoutError as error:
                 too_few = learner.info(self._table).size < table_spec(learner, self._table).min_size
-                if too_few or "can draw none" in str(error):
+                if too_few or NONE_DRAWABLE in str(error):
                     raise RuntimeError(f"{_NO_EPISODE} ({error})") from None
                 timeout = 2 * timeout + 1
 
