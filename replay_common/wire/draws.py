@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from replay_common import limits
 from replay_common.arrays import dtype_named, name_of
 from replay_common.drawn import Drawn, Outputs
 from replay_common.views.view import View
@@ -13,6 +14,8 @@ from replay_common.wire import replay_pb2 as pb
 from replay_common.wire import tensors
 from replay_common.wire.framing import Frame, frame, frame_array, frame_chunks, head, tensor_head
 from replay_common.wire.schemas import parse_schema
+
+MAX_VIEW_BYTES = 128 * 1024  # each offset takes Python work to check, and memory in caches
 
 _ChunksEntry = pb.Drawn.ChunksEntry
 
@@ -49,7 +52,9 @@ def write_view(view: View | None) -> pb.View:
 
 
 def read_view(message: pb.View) -> View | None:
-    return _parse_view(message.SerializeToString())
+    data = message.SerializeToString()
+    limits.within("bytes in one view, with its paths and offsets", len(data), MAX_VIEW_BYTES)
+    return _parse_view(data)
 
 
 @functools.lru_cache(maxsize=64)

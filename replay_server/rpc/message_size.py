@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+from google.protobuf.descriptor import FieldDescriptor
+
 from replay_common import limits
 from replay_common.errors import InvalidInputError
 
@@ -13,6 +15,7 @@ _MAX_DEPTH = 2 * limits.MAX_NESTING
 _USUAL_BYTES = 4 * limits.MIB
 _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}  # by wire type
+_PACKED = FieldDescriptor.TYPE_UINT32, FieldDescriptor.TYPE_UINT64, FieldDescriptor.TYPE_SINT32
 
 
 def checked_size(descriptor: Any, raw: bytes) -> bytes:
@@ -44,7 +47,7 @@ def _count(descriptor: Any, data: memoryview, entries: int, depth: int, thorough
                 entries = _count(
                     field.message_type, data[at : at + length], entries, depth + 1, thorough
                 )
-            elif field is not None and field.type in (field.TYPE_UINT32, field.TYPE_UINT64):
+            elif field is not None and field.type in _PACKED:
                 entries += length  # packed, at as little as a byte each
             at += length
         limits.within("fields and list elements in one message", entries, MAX_ENTRIES)

@@ -161,6 +161,7 @@ class ServedTable:
         return await self._update(change, has_effect=self.spec.traits.prioritized)
 
     async def write_back(self, keys: Array, fields: dict[int, Rows]) -> int:
+        await self.changes.keep_up()  # as an insert does, since these can be as large
         return await self._update(WriteBack(self.table.keys.positions(keys), fields), True)
 
     async def _update(self, change: UpdatePriorities | WriteBack, has_effect: bool) -> int:

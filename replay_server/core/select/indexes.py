@@ -4,6 +4,8 @@ An index catches up with the table when it is drawn from. So it costs an insert 
 however long its window is, and a draw about as much as following that window once more.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from replay_common.arrays import Array
@@ -35,12 +37,25 @@ def draw_slots(
     return slots, urn.masses(slots) / total
 
 
+class _Round(NamedTuple):
+    """An index catches up with the table as it stood, and then with what has changed meanwhile.
+
+    Each such round has slices twice as large as the last, so that no stream of inserts outruns it.
+    """
+
+    first_new: int  # the steps before this position were judged in earlier rounds
+    tail: int
+    head: int
+    slice_size: int
+
+
 class Index:
     """For the commonest window, with which every step that is held can be drawn."""
 
     def __init__(self, ring: Ring, urn: WholeUrn) -> None:
         self._ring, self.urn = ring, urn
         self._start = self._stop = ring.tail  # the positions that it has judged as held
+        self._round, self._is_chasing = _Round(0, 0, 0, 0), False
 
     @property
     def ready(self) -> bool:
@@ -49,15 +64,18 @@ class Index:
     def scan_slice(self) -> None:
         """Does one slice of the work of catching up."""
         ring = self._ring
-        if self._start < ring.tail:
-            # The slots of earlier positions have been used again, and are judged for that use.
-            start = max(self._start, ring.head - ring.slots)
-            self._start = min(start + _SCAN_SLICE, ring.tail)
+        if self._start >= self._round.tail and self._stop >= self._round.head:
+            size = 2 * self._round.slice_size if self._is_chasing else _SCAN_SLICE
+            self._round = _Round(self._stop, ring.tail, ring.head, size)
+        # The slots of earlier positions have been used again, and are judged for that use.
+        start = max(self._start, ring.head - ring.slots)
+        self._start = min(start + self._round.slice_size, ring.tail)
+        if start < self._start:
             self._judge(ring.slots_between(start, self._start))
-        if self._start == ring.tail:
-            start = max(self._stop, ring.tail)
-            self._stop = min(start + _SCAN_SLICE, ring.head)
-            self._judge_new(ring.slots_between(start, self._stop), start)
+        start = max(self._stop, ring.tail)
+        self._stop = max(min(start + self._round.slice_size, self._round.head), start)
+        self._judge_new(ring.slots_between(start, self._stop))
+        self._is_chasing = not self.ready
 
     def note(self, new_starts: list[Array], truncated_ends: list[Array]) -> None:
         """`Store` explains these."""
@@ -66,7 +84,7 @@ class Index:
         if len(slots):
             self.urn.touch(slots)
 
-    def _judge_new(self, slots: Array, first_position: int) -> None:
+    def _judge_new(self, slots: Array) -> None:
         self._judge(slots)
 
 
@@ -91,12 +109,13 @@ class WindowIndex(Index):
             self._starts, self._ends = ([np.unique(each)] for each in self._noted())
 
     def _noted(self) -> tuple[Array, Array]:
-        """Those that are still the first held of an episode, and still its last."""
-        store = self._store
+        """Those that are still an episode's first or last, unless a scan is yet to find them."""
+        store, position_of = self._store, self._ring.position_of
         starts, ends = (_held(each, store) for each in (self._starts, self._ends))
-        return starts[store.before[starts] == 0], ends[store.after[ends] < 0]
+        starts = starts[(store.before[starts] == 0) & (position_of(starts) < self._stop)]
+        return starts, ends[(store.after[ends] < 0) & (position_of(ends) < self._round.head)]
 
-    def _judge_new(self, slots: Array, first_position: int) -> None:
+    def _judge_new(self, slots: Array) -> None:
         """Also the earlier steps whose windows reach these, or reach a start or end that is new."""
         window, store, near = self._window, self._store, [slots]
         starts, ends = self._noted() if self._starts or self._ends else (slots[:0], slots[:0])
@@ -104,14 +123,14 @@ class WindowIndex(Index):
         if window.ahead > 1 or window.whole or window.finished:
             earlier = store.before[slots]
             earlier = earlier[earlier > 0].astype(np.int64)
-            ends = np.append(ends, earlier[self._ring.position_of(earlier) < first_position])
+            ends = np.append(ends, earlier[self._ring.position_of(earlier) < self._round.first_new])
         if len(starts):
             near.append(links.reach(store.after, starts, window.back - 1))
         if window.whole:
             near.append(store.entries["oldest"][store.episode[ends]])
         elif window.finished:
             if len(ends := ends[store.entries["ending"][store.episode[ends]] != 0]):
-                near.append(links.reach(store.before, ends, int(store.extent(ends)[0].max())))
+                near.append(store.steps_until(ends))
         elif window.ahead > 1 and len(ends):
             near.append(links.reach(store.before, ends, window.ahead - 2))
         self._judge(_held(near, store))

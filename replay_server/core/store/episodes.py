@@ -15,6 +15,8 @@ from replay_server.core.store.ring import Ring
 from replay_server.core.store.store import Break, Store
 
 _TRIES = 4  # entries for each episode that is wanted: most of the entries are in use
+_LINK_COST = 300  # about so many slots are searched in the time that one more link takes to follow
+_SEARCH_SLICE = 1 << 16
 
 
 class EpisodeStore(Store):
@@ -143,6 +145,13 @@ class EpisodeStore(Store):
         rest = [column.cells.take(slots, axis=0) for column in self.columns[len(obs) :]]
         return Steps(len(slots), obs, rest, runs, stamps=stamps)
 
+    def steps_until(self, slots: Array) -> Array:
+        """These steps and all that are held before them in their episodes; maybe later ones too."""
+        earlier = self.extent(slots)[0]
+        if self._is_too_far(earlier):
+            return self._search(self.episode[slots])
+        return links.reach(self.before, slots, int(earlier.max()))
+
     # What views read. `Reader` describes these.
 
     def ahead(self, slots: Array, steps: int) -> Array:
@@ -166,6 +175,11 @@ class EpisodeStore(Store):
         stride = np.abs(apart) / np.maximum(np.abs(self.step[other] - step), 1)
         found = self.ring.slot_of(slots - 1 + np.rint(distances * stride).astype(np.int64))
         missed = (self.episode[found] != episode) | (self.step[found] != step + distances)
+        if not missed.any():
+            return found
+        if self._is_too_far(np.abs(distances[missed])):
+            found[missed] = self._search_steps(episode[missed], (step + distances)[missed])
+            return found
         for way, steps in (self.after, distances), (self.before, -distances):
             if len(chosen := np.flatnonzero(missed & (steps > 0))):
                 found[chosen] = links.ends(way, slots[chosen], steps[chosen])
@@ -228,6 +242,33 @@ class EpisodeStore(Store):
         scattered = slots[ends - 1] != self.entries["newest"][self.episode[firsts]]
         links.fill(slots, places[scattered], self.after, firsts[scattered], lengths[scattered])
         return slots
+
+    def _is_too_far(self, distances: Array) -> bool:
+        """Whether one search of the table is less work than following so many links."""
+        return int(distances.max()) * _LINK_COST + int(distances.sum()) > len(self.ring)
+
+    def _search(self, episodes: Array) -> Array:
+        """The slots of all the steps that these episodes hold."""
+        ring, is_wanted = self.ring, np.zeros(len(self.entries["first"]), bool)
+        is_wanted[episodes] = True
+        return np.concatenate(
+            [
+                span.start + np.flatnonzero(is_wanted.take(self.episode[span]))
+                for start in range(ring.tail, ring.head, _SEARCH_SLICE)
+                for span in ring.spans(start, min(start + _SEARCH_SLICE, ring.head))
+            ]
+        )
+
+    def _search_steps(self, episodes: Array, steps: Array) -> Array:
+        """The slots of the steps with these numbers, in these episodes."""
+        slots, entries, wanted = self._search(episodes), self.entries, np.unique(episodes)
+        # Lay the episodes end to end. `zero` is where each one's step 0 would be.
+        lengths, zero = entries["length"][wanted], np.zeros_like(entries["length"])
+        zero[wanted] = np.cumsum(lengths - entries["first"][wanted]) - lengths
+        in_order = np.empty(len(slots), np.int32)
+        in_order[zero[self.episode[slots]] + self.step[slots]] = slots
+        found: Array = in_order[zero[episodes] + steps]
+        return found
 
     def _endings(self, addresses: Array) -> Array:
         """How the episode ended at each of these observations: 0 unless it is the last."""
