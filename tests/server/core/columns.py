@@ -3,7 +3,7 @@
 import numpy as np
 
 from replay_common.arrays import as_rows
-from replay_common.nests import infer, leaves, unflatten
+from replay_common.nests import infer, leaves, pruned, unflatten
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
 from replay_common.steps import ChunkedSteps, Insertion, Steps
@@ -14,6 +14,7 @@ from tests.server.core import twin
 _VARIED_FIELDS = [
     TextField("obs['frame']['task']"),
     RaggedField("obs['frame']['tokens']", "int32", (2,)),
+    RaggedField("obs['goal']", "int32", (2,)),
     twin.CAMERA,
     BytesField("extras"),
 ]
@@ -62,6 +63,12 @@ def as_columns(schema, parts):
     ]
 
 
+def written_fields(schema, parts, ids, width):
+    """What a learner sends to give these parts of some steps these ids."""
+    columns = as_columns(schema, values(ids, ids, width))
+    return {number: columns[number] for part in parts for number in schema.numbers[part]}
+
+
 def packed_steps(table, parts, count, runs=None, priorities=None, stamps=None):
     """`parts` have a leading axis. Large fields are chunked across runs, as a client may."""
     schema, columns, packed = table.schema, as_columns(table.schema, parts), {}
@@ -78,12 +85,18 @@ def nested(drawn):
     drawn.unpack()
     schema, data = drawn.schema, {}
     for name in {name for name, _ in drawn.outputs}:
-        if (name, None) in drawn.outputs:
+        if name.startswith("mask."):
+            data.setdefault("mask", {})[name.removeprefix("mask.")] = drawn.outputs[name, None]
+        elif (name, None) in drawn.outputs:
             data[name] = drawn.outputs[name, None]
-            continue
-        part, arrays = name.removeprefix("next_"), []
-        for number in schema.numbers[part]:
-            field, rows = schema.fields[number], drawn.outputs[name, number]
-            arrays.append(rows[..., 0] if field.varies else field.decode(rows, rows.shape[:-1]))
-        data[name] = unflatten(schema.parts[part], iter(arrays))
+        else:
+            part = "obs" if name in ("next_obs", "goal") else name
+            sent = {n: drawn.outputs.get((name, n)) for n in schema.numbers[part]}
+            nest = pruned(schema.parts[part], (rows is not None for rows in sent.values()))
+            arrays = (_decoded(schema.fields[n], r) for n, r in sent.items() if r is not None)
+            data[name] = unflatten(nest, arrays)
     return data
+
+
+def _decoded(field, rows):
+    return rows[..., 0] if field.varies else field.decode(rows, rows.shape[:-1])

@@ -17,11 +17,13 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from replay_client import Episodes, Sequences, Transitions
+from replay_client import Episodes, Offsets, Sequences, Streams, Transitions
 from replay_common.steps import RUN, Insertion, LatePriorities
+from replay_common.views.choice import choose
+from replay_common.views.goals import Goals
 from replay_server.core.select import indexes
 from replay_server.core.select.indexes import MAX_INDEXES
-from replay_server.core.store import columns, links
+from replay_server.core.store import columns, episodes, links
 from tests.server.core import twin
 from tests.server.core.columns import (
     episode_schema,
@@ -30,13 +32,33 @@ from tests.server.core.columns import (
     table_shard,
     table_spec,
     values,
+    written_fields,
 )
 from tests.server.core.twin_table import TwinTable
 from tests.support import KINDS, SEED, assert_identical
 from tests.support.pace import cases
 
 depths = st.sampled_from([1, 1, 2, 4])
+offsets = st.integers(-4, 5) | st.lists(
+    st.sampled_from([*range(-4, 6), 18]), min_size=1, max_size=3
+)
+PATHS = [
+    "obs",
+    "obs.id",
+    "obs.frame",
+    "action",
+    "reward",
+    "reward.red",
+    "extras",
+    "terminated",
+    "truncated",
+]
+paths = st.dictionaries(st.sampled_from(PATHS), offsets, min_size=1, max_size=3)
+STRATEGIES = ["future", "final", "episode"]
 views = st.one_of(
+    paths.map(lambda each: Offsets(dict(sorted(each.items())))),
+    st.builds(Streams, st.sampled_from([3, 1, 2, 4, 7, 18])),
+    st.tuples(st.sampled_from(STRATEGIES), depths),  # goals, whose paths depend on the fields
     st.builds(Transitions, st.integers(1, 5), st.sampled_from([0, 0.5, 0.75, 1]), depths),
     st.builds(
         Sequences,
@@ -46,6 +68,7 @@ views = st.one_of(
         period=st.integers(1, 3),
         frame_stack=depths,
         extras=st.sampled_from(["all", "first"]),
+        keys=st.booleans(),
     ),
     st.just(Episodes()),
 )
@@ -71,24 +94,37 @@ class TableAgainstTwin(RuleBasedStateMachine):
         self.playing = {}
         self.awaited = {1: {}, 2: {}}  # for each writer: positions, by stamp
 
-    @initialize(capacity=st.sampled_from([20, 1, 2, 5, 8, 50]), watched=st.lists(views, max_size=3))
-    def start(self, capacity, watched):
-        spec = table_spec(self.kind, capacity, **twin.settings(self.width))
+    @initialize(
+        capacity=st.sampled_from([20, 1, 2, 5, 8, 50]),
+        watched=st.lists(views, max_size=2),
+        neglected=st.lists(views, min_size=2, max_size=3),
+        rng=randoms,
+    )
+    def start(self, capacity, watched, neglected, rng):
+        choices = [(), *twin.mutable_parts(self.width) * 2]
+        mutable = choices[rng.integers(len(choices))]
+        spec = table_spec(self.kind, capacity, mutable=mutable, **twin.settings(self.width))
         self.table, self.twin = table_shard(spec, episode_schema(self.width)), TwinTable(spec)
-        self.watched = watched  # their indexes live through everything
+        self.watched = self.made(watched)  # their indexes catch up after every rule
+        self.neglected = self.made(neglected)  # and these only now and then
         self.asked = [Transitions()]
+        for view in self.neglected:
+            self.checked_index(view)
+
+    def made(self, views):
+        return [twin.goals(v[0], self.width, v[1]) if type(v) is tuple else v for v in views]
 
     @rule(
         writer=writers,
         count=st.sampled_from([3, 1, 2, 7, 15, 60]),
-        width=st.integers(1, 3),
+        width=st.sampled_from([1, 2, 3, 3, 12]),
         end_chance=st.sampled_from([0.2, 0, 0.05, 0.7]),
         rng=randoms,
     )
     def write(self, writer, count, width, end_chance, rng):
         """One request, with the steps of up to `width` environments in any order."""
         steps = []
-        for environment in rng.choice(rng.permutation(3)[:width], count).tolist():
+        for environment in rng.choice(rng.permutation(max(width, 3))[:width], count).tolist():
             now = self.playing.setdefault((writer, environment), Playing(next(self.bases)))
             ending = int(rng.integers(1, 4)) if rng.random() < end_chance else 0
             priority = rng.choice(PRIORITIES) if rng.random() < 0.6 else None
@@ -190,19 +226,68 @@ class TableAgainstTwin(RuleBasedStateMachine):
         self.table.reweigh(positions, priorities)
         assert self.table.ring.holds(positions).tolist() == held
 
+    @precondition(lambda self: self.twin.rows and self.twin.spec.mutable)
+    @rule(count=st.integers(1, 30), rng=randoms)
+    def write_back(self, count, rng):
+        """Some steps twice, some that are evicted, and some that are yet to come."""
+        positions = rng.integers(max(self.twin.evicted - 3, 0), len(self.twin.rows) + 2, count)
+        parts = rng.permutation(self.twin.spec.mutable)[: rng.integers(1, 3)].tolist()
+        ids = next(self.bases) + np.arange(count)
+        for position, new_id in zip(positions.tolist(), ids.tolist(), strict=True):
+            self.twin.write_back(position, parts, new_id)
+        fields = written_fields(self.table.schema, parts, ids, self.width)
+        self.table.store.write_back(positions, fields)
+
+    def change_a_little(self, rng):
+        writer, choice = int(rng.integers(1, 3)), rng.random()
+        if choice < 0.1 and self.playing:
+            self.cut_or_lose_steps(rng, int(rng.integers(2)))
+        elif choice < 0.15:
+            self.dismiss(writer)
+        elif choice < 0.25 and self.twin.held:
+            self.trim(rng.choice([0.9, 0.6]))
+        elif choice < 0.35 and self.twin.rows:
+            self.update(3, rng)
+        else:
+            self.write(writer, int(rng.integers(1, 8)), 3, rng.choice([0, 0.3]), rng)
+
+    @rule(changes=st.sampled_from([3, 1, 8, 20]), slices=st.sampled_from([0, 0.5]), rng=randoms)
+    def catch_up(self, changes, slices, rng):
+        """After many changes, or with changes between slices."""
+        for _ in range(changes):
+            self.change_a_little(rng)
+            for view in self.neglected:
+                if rng.random() < slices:
+                    self.table.indexes.get(view.window)
+        for view in self.neglected:
+            self.checked_index(view)
+
+    @rule(rng=randoms)
+    def catch_up_while_inserts_outrun_the_slices(self, rng):
+        view = self.neglected[rng.integers(len(self.neglected))]
+        for _ in range(120):
+            self.write(1, 4 * indexes._SCAN_SLICE, 3, 0.2, rng)
+            if self.table.indexes.get(view.window) is not None:
+                return self.check_draw(view)
+        raise AssertionError("the draw starves")
+
     @precondition(lambda self: self.twin.held)
     @rule(view=views)
     def begin_an_index(self, view):
-        self.table.indexes.get(view.window)
-        self.asked.append(view)
+        self.asked += self.made([view])
+        self.table.indexes.get(self.asked[-1].window)
 
     @precondition(lambda self: self.twin.held)
-    @rule(more=st.lists(views, max_size=2), crowd=st.sampled_from([0, 0, 0, MAX_INDEXES + 1]))
-    def draw(self, more, crowd):
-        self.asked += more
+    @rule(
+        more=st.lists(views, max_size=2),
+        crowd=st.sampled_from([0, 0, 0, 0, MAX_INDEXES + 1]),
+        rng=randoms,
+    )
+    def draw(self, more, crowd, rng):
+        self.asked += self.made(more)
         crowding = [Transitions(n_step=n + 1, gamma=1) for n in range(crowd)]
-        for view in self.asked[-4:] + self.watched + crowding:
-            self.check_draw(view)
+        for view in self.asked[-3:] + self.watched + self.neglected[:1] + crowding:
+            self.check_draw(view, int(rng.integers(self.table.size + 3) * (rng.random() < 0.5)))
         assert len(self.table.indexes) <= MAX_INDEXES
 
     @precondition(lambda self: self.twin.held)
@@ -221,38 +306,88 @@ class TableAgainstTwin(RuleBasedStateMachine):
         new.intake.dropped, new.selector.highest = old.intake.dropped, old.selector.highest
         self.check_draw(Transitions(frame_stack=2))
 
-    def checked_index(self, view):
-        """The index, once every drawable step has been found at its own place in the tree."""
+    def checked_index(self, view, newest=0):
+        """What is drawable, once every such step has been found at its own place in the urn."""
         while (index := self.table.indexes.get(view.window)) is None:
             pass
-        capacity = self.twin.spec.capacity
-        by_slot = sorted((p % capacity + 1, mass) for p, mass in self.twin.masses(view).items())
-        assert index.urn.total == pytest.approx(sum(mass for _, mass in by_slot), rel=1e-12)
-        if by_slot:
-            rng = np.random.default_rng(0)
-            slots, masses = map(np.array, zip(*by_slot, strict=True))
-            assert sorted(index.urn.draw(np.cumsum(masses) - masses / 2, rng)) == slots.tolist()
-        return index
+        drawable, masses = self.table.drawable(index, newest), self.twin.masses(view, newest)
+        assert drawable.urn.total == pytest.approx(sum(masses.values()), rel=1e-12)
+        if masses:
+            by_slot = {p % self.twin.spec.capacity + 1: mass for p, mass in masses.items()}
+            slots, rng = sorted(by_slot), np.random.default_rng(0)
+            if newest:  # whose urn has an order of its own, so go through it from end to end
+                ranks = np.arange(0.25, drawable.urn.total, 0.5)  # no mass is below 0.5
+                found, counts = np.unique(drawable.urn.draw(ranks, rng), return_counts=True)
+                assert np.abs(counts - [2 * by_slot[each] for each in found]).max() <= 1
+            else:
+                sizes = np.array([by_slot[each] for each in slots])
+                found = drawable.urn.draw(np.cumsum(sizes) - sizes / 2, rng)
+            assert sorted(found) == slots
+        return drawable
 
-    def check_draw(self, view):
-        index, masses = self.checked_index(view), self.twin.masses(view)
+    def check_draw(self, view, newest=0):
+        drawable, masses = self.checked_index(view, newest), self.twin.masses(view, newest)
         if not masses:
             return
         distinct = self.kind != "prioritized"
-        drawn, _ = self.table.draw(self.table.drawable(index), view, len(masses), distinct)
+        labels = choose(view, self.table.schema, ()).gathered
+        drawn, _ = self.table.draw(drawable, view, len(masses), distinct, labels=labels)
         positions = self.table.keys.positions(drawn.keys).tolist()
         assert not distinct or sorted(positions) == list(masses)
         chances = np.array([masses[each] for each in positions]) / sum(masses.values())
         np.testing.assert_allclose(drawn.probabilities, chances, rtol=1e-12)
         draws = [(self.twin.rows[p].episode, self.twin.rows[p].number) for p in positions]
+        data = nested(drawn)
         if isinstance(view, Episodes):  # a shard sends them packed, with each observation once
             expected = twin.expected_data(Episodes(packed=True), draws, self.width)
             seen = [each.obs_id(n) for each, _ in draws for n in range(each.length + 1)]
             expected["obs"] = twin.observation(seen, self.width)
             del expected["next_obs"]
+        elif isinstance(view, Streams):
+            expected = self.expected_streams(view, newest, draws, data["keys"])
         else:
             expected = twin.expected_data(view, draws, self.width)
-        assert_identical(nested(drawn), expected)
+        if isinstance(view, Goals):
+            self.check_goals(view, draws, data.pop("goal")["frame"])
+        if isinstance(view, Sequences) and view.keys:
+            steps = range(-view.past, view.length)
+            expected["keys"] = self.keys_of([[(each, n + k) for k in steps] for each, n in draws])
+        assert_identical(data, expected)
+
+    def keys_of(self, windows):
+        held = self.twin.held
+        rows = [(row.episode, row.number) for row in self.twin.rows[held.start :]]
+        keys = dict(zip(rows, self.table.keys.of(np.array(held)).tolist(), strict=True))
+        return np.array([[keys.get(row, -1) for row in window] for window in windows])
+
+    def expected_streams(self, view, newest, draws, keys):
+        """The keys tell which episode a window went on with, and that must be one that it may."""
+        allowed, windows = self.twin.stream_starts(view, newest), []
+        begins_again = []
+        for drawn, positions in zip(draws, self.table.keys.positions(keys), strict=True):
+            window = [drawn]
+            for position in positions[1:]:
+                episode, number = window[-1]
+                if number < episode.length:
+                    window.append((episode, number + 1))
+                elif allowed:
+                    assert self.twin.rows[position].episode in allowed
+                    window.append((self.twin.rows[position].episode, 0))
+                else:
+                    begins_again.append((len(windows), len(window)))
+                    window.append(drawn)
+            windows.append(window)
+        expected = twin.streams(windows, self.width) | {"keys": self.keys_of(windows)}
+        for place in begins_again:
+            expected["is_first"][place] = True
+            for paid in expected["reward"].values():
+                paid[place] = 0
+        return expected
+
+    def check_goals(self, view, draws, frames):
+        for goal, draw in zip(twin.achieved(frames, self.width).tolist(), draws, strict=True):
+            allowed = twin.frame(twin.goal_ids(view, *draw), self.width)
+            assert goal in twin.achieved(allowed, self.width).tolist()
 
     @invariant()
     def counters_and_watched_views_agree(self):
@@ -298,6 +433,10 @@ class TableAgainstTwin(RuleBasedStateMachine):
 def test_a_table_agrees_with_its_twin(kind, width, monkeypatch):
     # So that tables this small are scanned in slices, and their episodes walked in strides.
     monkeypatch.setattr(indexes, "_SCAN_SLICE", 3)
+    monkeypatch.setattr(indexes, "_MOST_NOTES", 2)
+    monkeypatch.setattr(episodes, "_LINK_COST", 1)
+    monkeypatch.setattr(episodes, "_SEARCH_SLICE", 7)
+    monkeypatch.setattr(episodes, "_TRIES", 1)
     monkeypatch.setattr(links, "_WALK_CELLS", 4)
     run_state_machine_as_test(
         seed(f"{SEED} {kind} {width}")(lambda: TableAgainstTwin(kind, width)),

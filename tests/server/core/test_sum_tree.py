@@ -60,3 +60,39 @@ def test_the_ends_of_the_random_range_find_live_leaves(size, bounds):
         tree.touch(np.arange(size))
         targets = np.array([0, np.nextafter(1, 0), 1]) * tree.total
         assert drawable[tree.find(targets)].all()
+
+
+@every_size
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_part_gives_each_of_its_leaves_its_own_mass(size, weighted):
+    rng = np.random.default_rng(size)
+    drawable = rng.random(size) < min(0.7, 3000 / size)
+    masses = rng.integers(1, 4, size).astype(float) if weighted else np.ones(size)
+    tree = SumTree(drawable, masses if weighted else None)
+    tree.touch(np.arange(size))
+    for _ in range(40):
+        # At the edges of nodes of every height, and next to them.
+        edges = rng.integers(size + 1, size=4) // (unit := 16 ** rng.integers(5, size=4)) * unit
+        a, b, c, d = np.sort(edges + rng.integers(-1, 2, 4)).clip(0, size).tolist()
+        spans = [slice(c, d), slice(a, b)][: rng.integers(3)]
+        inside = [span.start + np.flatnonzero(drawable[span]) for span in spans]
+        leaves = np.sort(np.concatenate([np.arange(0), *inside]))
+        expected, part = np.repeat(leaves, masses[leaves].astype(int)), tree.part(spans)
+        assert part.total == len(expected)
+        for shift in (0, 0.5) if len(expected) else ():
+            found = part.draw(np.arange(len(expected)) + shift, rng)
+            np.testing.assert_array_equal(np.sort(found), expected)
+
+
+@every_size
+def test_a_part_is_exact_beside_far_heavier_leaves(size):
+    rng = np.random.default_rng(0)
+    span, masses = slice(size // 3, size - 3), np.full(size, MAX_MASS)
+    masses[span], drawable = MIN_MASS * (1 + rng.random(size)[span]), rng.random(size) < 0.5
+    tree = SumTree(drawable, masses)
+    tree.touch(np.arange(size))
+    part = tree.part([span])
+    assert part.total == pytest.approx(math.fsum((masses * drawable)[span]), rel=1e-13, abs=0)
+    found = part.draw(np.append([0, np.nextafter(1, 0), 1], rng.random(500)) * part.total, rng)
+    assert drawable[found].all()
+    assert span.start <= found.min() <= found.max() < span.stop

@@ -1,16 +1,18 @@
 """The views, done the slow and plain way over a list of episodes.
 
 Every stored value is a function of one number, its id, and id 0 gives zeros. Step n of an episode
-acts on the observation `base + n`. So the twin deals in ids alone, and any mix-up shows.
+acts on the observation `base + n`. So the twin deals in ids alone, and any mix-up shows. Writing
+back gives a part of a step another id.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from replay_client import Episodes, Transitions
+from replay_client import Episodes, Offsets, Streams, Transitions
 from replay_common.arrays import as_objects
 from replay_common.pictures import PictureField
+from replay_common.views.goals import Goals
 
 TERMINATED, TRUNCATED = 1, 2
 EPISODE_IDS = 10_000  # between one base and the next
@@ -26,6 +28,13 @@ _PICTURES = [CAMERA.to_blob(np.full((8, 8), 50 * n, np.uint8)) for n in range(5)
 def settings(width):
     """What a table needs to hold frames of this width."""
     return {"jpeg": ("obs.frame.camera",), "jpeg_quality": 90} if width == VARIED else {}
+
+
+def mutable_parts(width):
+    """Choices of the parts to write back. Only those of a fixed size can be."""
+    if width == VARIED:
+        return [("action", "reward")]
+    return [("obs", "reward"), ("action", "extras")]
 
 
 def _blobs(make, ids):
@@ -52,7 +61,17 @@ def frame(ids, width):
 
 
 def observation(ids, width):
-    return {"id": np.asarray(ids, np.int64), "frame": frame(ids, width)}
+    seen = frame(ids, width)
+    return {"id": np.asarray(ids, np.int64), "frame": seen, "goal": achieved(seen, width)}
+
+
+def achieved(seen, width):
+    """The part of a frame that hindsight takes for a goal."""
+    return seen["tokens"] if width == VARIED else seen
+
+
+def goals(strategy, width, depth=1):
+    return Goals(0.5, depth, strategy, "frame.tokens" if width == VARIED else "frame", "goal")
 
 
 def action(ids):
@@ -79,12 +98,15 @@ class Episode:
     length: int = 0  # steps so far, held or not
     ending: int = 0
     lost_last_obs: bool = False
+    written: dict = field(default_factory=dict)  # ids, by part and step number
 
-    def step_id(self, number):
-        return self.base + number if 0 <= number < self.length else 0
+    def step_id(self, number, part=None):
+        own = self.base + number if 0 <= number < self.length else 0
+        return self.written.get((part, number), own)
 
     def obs_id(self, number):
-        return self.base + number if 0 <= number <= self.length - self.lost_last_obs else 0
+        own = self.base + number if 0 <= number <= self.length - self.lost_last_obs else 0
+        return self.written.get(("obs", number), own)
 
     def stack(self, number, depth):
         inside = 0 <= number <= self.length
@@ -98,6 +120,18 @@ class Episode:
 def can_draw(view, episode, number):
     if isinstance(view, Episodes):
         return number == 0 and episode.first == 0 and episode.ending != 0
+    if isinstance(view, Goals):
+        return episode.ending != 0 and can_draw(_plain(view), episode, number)
+    if isinstance(view, Offsets):
+        return all(
+            episode.first <= max(number + offset, 0)
+            and (episode.ending or number + offset - path.startswith("obs") < episode.length)
+            for path, offsets in view.paths
+            for offset in np.ravel(offsets)
+        )
+    if isinstance(view, Streams):
+        has_reward = number == 0 or number > episode.first
+        return has_reward and (episode.ending != 0 or number + view.length <= episode.length)
     if isinstance(view, Transitions):
         window = range(number, number + view.n_step)
     else:
@@ -114,6 +148,10 @@ def expected_data(view, draws, width):
     """What `batch.data` must be for these (episode, step number) pairs."""
     if isinstance(view, Transitions):
         return _transitions(view, draws, width)
+    if isinstance(view, Goals):  # without the goals, which are picked by lot
+        return _transitions(_plain(view), draws, width)
+    if isinstance(view, Offsets):
+        return _offsets(view, draws, width)
     if not isinstance(view, Episodes):
         windows = [(each, range(n - view.past, n + view.length)) for each, n in draws]
         return _windows(windows, width, view.frame_stack, view.extras)
@@ -127,37 +165,92 @@ def expected_data(view, draws, width):
     return data | {"length": lengths}
 
 
+def goal_ids(view, episode, number):
+    """The observations that this step may get its goal from."""
+    first = {"future": number, "final": episode.length - 1, "episode": episode.first}
+    return [episode.obs_id(n + 1) for n in range(first[view.strategy], episode.length)]
+
+
+def streams(windows, width):
+    """For windows of (episode, number of an observation), without their keys."""
+
+    def each_row(value):
+        return np.array([[value(*row) for row in window] for window in windows])
+
+    return {
+        "obs": observation(each_row(Episode.obs_id), width),
+        "action": action(each_row(lambda each, n: each.step_id(n, "action"))),
+        "reward": reward(each_row(lambda each, n: each.step_id(n - 1, "reward"))),
+        "extras": extras(each_row(lambda each, n: each.step_id(n, "extras")), width),
+        "is_first": each_row(lambda each, n: n == 0),
+        "is_last": each_row(lambda each, n: n == each.length),
+        "is_terminal": _flags(each_row(lambda each, n: each.ending_at(n - 1)))["terminated"],
+    }
+
+
+def part_of(name, ids, width):
+    make = {"obs": observation, "extras": extras}.get(name)
+    return make(ids, width) if make else {"action": action, "reward": reward}[name](ids)
+
+
+def _plain(view):
+    return Transitions(1, view.gamma, view.frame_stack)
+
+
+def _offsets(view, draws, width):
+    """Paths have at most two keys, and a path comes before those that lie below it."""
+    data = {"mask": {}}
+    for path, offsets in view.paths:
+        name, _, key = path.partition(".")
+        wanted = np.array([np.add(n, offsets) for _, n in draws])
+        lasts = [each.length - (name != "obs") for each, _ in draws]
+        nearest = np.array([np.clip(n, 0, last) for n, last in zip(wanted, lasts, strict=True)])
+        data["mask"][path] = nearest == wanted
+        rows = [(draws[at[0]][0], int(n)) for at, n in np.ndenumerate(nearest)]
+        if name in ("terminated", "truncated"):
+            endings = [each.ending_at(n) for each, n in rows]
+            data[name] = _flags(np.reshape(endings, nearest.shape))[name]
+            continue
+        ids = [each.obs_id(n) if name == "obs" else each.step_id(n, name) for each, n in rows]
+        value = part_of(name, np.reshape(ids, nearest.shape), width)
+        data[name] = data.get(name, {}) | {key: value[key]} if key else value
+    return data
+
+
 def _transitions(view, draws, width):
-    ids = [each.step_id(n) for each, n in draws]
     taken = [min(view.n_step, each.length - n) for each, n in draws]
     stops = [(each, n + m) for (each, n), m in zip(draws, taken, strict=True)]
     flags = _flags([each.ending_at(stop - 1) for each, stop in stops])
-    paid = [reward([each.step_id(n + k) for each, n in draws]) for k in range(view.n_step)]
+    paid = [
+        reward([each.step_id(n + k, "reward") for each, n in draws]) for k in range(view.n_step)
+    ]
     discount = np.where(flags["terminated"], 0, view.gamma ** np.array(taken))
     return {
         "obs": observation([each.stack(n, view.frame_stack) for each, n in draws], width),
-        "action": action(ids),
+        "action": action([each.step_id(n, "action") for each, n in draws]),
         "reward": {
             agent: sum(view.gamma**k * step[agent] for k, step in enumerate(paid))
             for agent in paid[0]
         },
         "next_obs": observation([each.stack(n, view.frame_stack) for each, n in stops], width),
         "discount": discount.astype(np.float32),
-        "extras": extras(ids, width),
+        "extras": extras([each.step_id(n, "extras") for each, n in draws], width),
         **flags,
     }
 
 
 def _windows(windows, width, depth, which_extras):
-    ids = [[each.step_id(n) for n in window] for each, window in windows]
+    def ids(part):
+        return [[each.step_id(n, part) for n in window] for each, window in windows]
+
     seen = [[each.stack(n, depth) for n in [*window, window.stop]] for each, window in windows]
-    first_real = [next(filter(None, row)) for row in ids]
+    first_real = [next(filter(None, row)) for row in ids("extras")]
     return {
         "obs": observation(seen, width),
-        "action": action(ids),
-        "reward": reward(ids),
-        "mask": np.array(ids) != 0,
-        "extras": extras(first_real if which_extras == "first" else ids, width),
+        "action": action(ids("action")),
+        "reward": reward(ids("reward")),
+        "mask": np.array(ids(None)) != 0,
+        "extras": extras(first_real if which_extras == "first" else ids("extras"), width),
         **_flags([[each.ending_at(n) for n in window] for each, window in windows]),
     }
 

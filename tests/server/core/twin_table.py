@@ -57,13 +57,26 @@ class TwinTable:
             self.highest = max(self.highest, priority)
         return position in self.held
 
-    def masses(self, view):
+    def write_back(self, position, parts, new_id):
+        if position in self.held:
+            row = self.rows[position]
+            row.episode.written |= {(part, row.number): new_id for part in parts}
+
+    def among(self, newest):
+        return self.held[-newest:] if newest else self.held
+
+    def stream_starts(self, view, newest):
+        """The episodes that a window may go on with."""
+        firsts = [row.episode for p in self.among(newest) if (row := self.rows[p]).number == 0]
+        return [each for each in firsts if each.ending or each.length >= view.length]
+
+    def masses(self, view, newest=0):
         """By position, of the steps that the view can draw."""
         spec = self.spec
         weighted = spec.kind == "prioritized" and not isinstance(view, Episodes)
         return {
             position: (row.priority + spec.epsilon) ** spec.alpha if weighted else 1
-            for position in self.held
+            for position in self.among(newest)
             if can_draw(view, (row := self.rows[position]).episode, row.number)
         }
 
