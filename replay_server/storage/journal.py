@@ -9,6 +9,8 @@ from replay_server.core.records import NUMBER, Buffers, Code, Encoded
 from replay_server.storage.files import frame, sync_file, sync_path
 from replay_server.storage.layout import JOURNAL_PLACE, SYNCED, journal_name
 
+_MOST_BUFFERS = os.sysconf("SC_IOV_MAX")  # in one call
+
 
 class Journal:
     def __init__(self, directory: Path, generation: int, length: int) -> None:
@@ -87,8 +89,8 @@ class Journal:
 def _write(file: int, offset: int, buffers: Buffers) -> int:
     size = sum(map(len, buffers))
     try:
-        done = os.pwritev(file, buffers, offset)
-        while done < size:  # a disk that fills takes a part, and then says why
+        done = os.pwritev(file, buffers[:_MOST_BUFFERS], offset)
+        while done < size:  # the other buffers; or a disk that fills took a part, and now says why
             done += os.pwrite(file, b"".join(buffers)[done:], offset + done)
     except OSError:
         with contextlib.suppress(OSError):

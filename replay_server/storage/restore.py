@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from cramjam import DecompressionError
 from google.protobuf.message import DecodeError
 from pydantic import ValidationError
 
@@ -31,7 +32,15 @@ log = logging.getLogger("replay_server")
 
 _PROGRESS_EVERY = 2.0  # seconds
 # What a record with a sound checksum but the wrong contents can raise.
-NONSENSE = (ValueError, LookupError, ArithmeticError, StopIteration, struct.error, DecodeError)
+NONSENSE = (
+    ValueError,
+    LookupError,
+    ArithmeticError,
+    StopIteration,
+    struct.error,
+    DecodeError,
+    DecompressionError,
+)
 _MARKS = {Code.BEGIN, Code.EARLIER_SYNCED, Code.STATE, Code.END}  # they say nothing of the table
 _NEED_SETTINGS = {Code.SCHEMA, Code.STAGE_SCHEMA, Code.WRITE_BACK}  # which may have changed
 

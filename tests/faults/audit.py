@@ -13,6 +13,7 @@ from tests.faults.workload import (
     WIDTHS,
     episode_length,
     episode_steps,
+    new_reward,
     rows,
     torn,
 )
@@ -26,22 +27,28 @@ class Audit:
     dropped: int = 0  # by the episodic table, which says so: their episode had been cut short
     lost: int = 0
     doubled: int = 0
-    torn: int = 0  # or spliced into the wrong episode, or wrongly ended
+    torn: int = 0  # or spliced into the wrong episode, wrongly ended, or with a stale reward
 
     @property
     def passed(self):
         return self.confirmed > 0 and not (self.lost or self.doubled or self.torn)
 
 
-def audit(addresses, receipts):
-    """`receipts` gives, for each actor's number, how many steps it had confirmed in each table."""
+def audit(addresses, receipts, rewritten=()):
+    """`receipts` gives, for each actor's number, how many steps it had confirmed in each table.
+
+    `rewritten` has the ids of those in "steps" whose new rewards were confirmed.
+    """
     result = Audit()
     with Learner(addresses) as learner:
         dropped = {table: learner.info(table).dropped for table in WIDTHS}
     for table in WIDTHS:
         found = [np.zeros(0, np.int64)]
         for _, page in pages(addresses, table):
-            ids, damaged = _read_items(page) if table == "items" else _read_steps(page, table)
+            if table == "items":
+                ids, damaged = _read_items(page)
+            else:
+                ids, damaged = _read_steps(page, table, rewritten if table == "steps" else ())
             found.append(ids)
             result.torn += int(damaged.sum())
         stored = np.concatenate(found)
@@ -67,7 +74,7 @@ def _read_items(page):
     return items[:, 0].copy(), torn(items, "items")
 
 
-def _read_steps(page, table):
+def _read_steps(page, table, rewritten):
     (obs, actions, rewards), runs = page.columns(), page.steps.runs
     run = np.repeat(np.arange(len(runs)), runs["length"])
     position = np.arange(len(run))
@@ -75,7 +82,8 @@ def _read_steps(page, table):
     episode, step = np.divmod(ids % (1 << ACTOR_SHIFT), 1 << EPISODE_SHIFT)
     within = position - (np.cumsum(runs["length"]) - runs["length"])[run]
     terminated = (within == runs["length"][run] - 1) & (runs["ending"][run] == TERMINATED)
-    damaged = torn(obs[position + run], table) | (actions != -ids) | (rewards != 1)
+    damaged = torn(obs[position + run], table) | (actions != -ids)
+    damaged |= rewards != np.where(np.isin(ids, rewritten), new_reward(ids), 1)
     damaged |= (obs[position + run + 1] != rows(ids + 1, table)).any(axis=1)
     damaged |= step != runs["start"][run] + within
     damaged |= terminated != (step == episode_length(episode) - 1)

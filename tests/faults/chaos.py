@@ -14,6 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
 from replay_server.storage.layout import NEW_SNAPSHOT
 from tests.faults.audit import audit
 from tests.faults.workload import TABLES, WIDTHS
@@ -38,7 +40,7 @@ class Chaos(contextlib.ExitStack):
     def run(self, kills):
         self._shards = self.enter_context(Shards(TABLES, SHARDS, self._directory / "data"))
         self._actors = [self._hire() for _ in range(ACTORS)]
-        learner = self._start("learn", self._seed)
+        learner = self._start("learn", self._seed, rewritten := self._directory / "rewritten")
         eventually(lambda: len(self._receipts()) == ACTORS)
         turns = [self._kill_shard, self._kill_in_snapshot, self._kill_actor]
         for kill in range(kills):
@@ -53,7 +55,8 @@ class Chaos(contextlib.ExitStack):
         for actor in self._actors:
             finish(actor)
         self._shards.restart(*range(SHARDS))  # so that the audit sees only what the disk holds
-        return audit(self._shards.addresses, self._receipts())
+        self.tally["rewards written back"] = len(ids := np.fromfile(rewritten, np.int64))
+        return audit(self._shards.addresses, self._receipts(), ids)
 
     def _upset_network(self):
         """The last fault is left on, so that kills catch inserts that are stored, unconfirmed."""

@@ -16,6 +16,7 @@ def test_nothing_is_lost_doubled_or_torn(tmp_path):
         result = chaos.run(kills=3)
     assert result.passed, result
     assert chaos.tally["batches drawn"] > 0
+    assert chaos.tally["rewards written back"] > 0
 
 
 def test_the_audit_finds_each_kind_of_fault():
@@ -28,15 +29,16 @@ def test_the_audit_finds_each_kind_of_fault():
             "truncated": [False] * (len(ids) - 1),
         }
 
-    def found(items=3):
+    def found(items=3, rewritten=()):
         actor.flush()
-        return audit(shards.addresses, {0: {"items": items, "steps": 1, "whole": 0}})
+        return audit(shards.addresses, {0: {"items": items, "steps": 1, "whole": 0}}, rewritten)
 
     with Shards(TABLES, 1) as shards, Actor(shards.addresses) as actor:
         actor.insert_batch("items", rows([0, 1, 2], "items"))
         actor.insert_episode("steps", episode([0, 1], terminated=True))
         assert found() == Audit(confirmed=4, stored=4)
         assert found().passed
+        assert found(rewritten=[0]).torn == 1
         assert found(items=4) == Audit(confirmed=5, stored=4, lost=1)
         actor.insert("items", rows(2, "items"))
         assert found() == Audit(confirmed=4, stored=5, doubled=1)

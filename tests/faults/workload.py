@@ -17,7 +17,7 @@ from replay_server import Table
 CAPACITY = 30_000_000  # nothing is evicted, so that everything can be audited
 TABLES = [
     Table("items", "prioritized", CAPACITY),
-    Table("steps", "prioritized", CAPACITY),
+    Table("steps", "prioritized", CAPACITY, mutable=["reward"]),
     Table("whole", "episodic", CAPACITY),
 ]
 WIDTHS = {"items": 8, "steps": 256, "whole": 8}  # 256 is large enough to be compressed
@@ -32,6 +32,10 @@ def rows(ids, table):
 
 def torn(values, table):
     return (values != rows(values[:, 0], table)).any(axis=1)
+
+
+def new_reward(ids):
+    return 2 + ids % 1001
 
 
 def episode_length(episode):
@@ -74,9 +78,11 @@ def act(addresses, number, seed, receipts):
             time.sleep(0.02)
 
 
-def learn(addresses, seed):
+def learn(addresses, seed, receipts):
+    """Note the id of each step whose new reward is confirmed."""
     random = np.random.default_rng(seed)
-    with Learner(addresses, connect_timeout=_CONNECT_TIMEOUT, seed=seed) as learner:
+    learner = Learner(addresses, connect_timeout=_CONNECT_TIMEOUT, seed=seed)
+    with learner, receipts.open("ab", 0) as log:
         items, count = learner.batches("items", 64), 0
         while not told_to_stop():
             plain, steps = next(items), learner.sample("steps", 16)
@@ -90,6 +96,9 @@ def learn(addresses, seed):
                 # Repeated keys fill the journal but not the table, so snapshots come often.
                 keys = np.resize(batch.keys, 40_000)
                 learner.update_priorities(table, keys, random.random(len(keys)))
+            learner.update("steps", steps.keys, {"reward": new_reward(obs[:, 0])})
+            learner.flush()
+            log.write(obs[:, 0].tobytes())
             count += 3
             time.sleep(0.01)
     print(count)
@@ -99,5 +108,5 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["act", addresses, number, seed, receipts]:
             act(addresses, int(number), int(seed), Path(receipts))
-        case ["learn", addresses, seed]:
-            learn(addresses, int(seed))
+        case ["learn", addresses, seed, receipts]:
+            learn(addresses, int(seed), Path(receipts))

@@ -74,6 +74,7 @@ views = st.one_of(
 )
 writers, environments = st.integers(1, 2), st.integers(0, 2)
 randoms = st.integers(0, 2**16).map(np.random.default_rng)
+EXAMPLES = int(os.environ.get("CORE_EXAMPLES", 15))
 PRIORITIES = [0.0, 0.5, 2.0, 7.0, 90.0]
 
 
@@ -251,7 +252,7 @@ class TableAgainstTwin(RuleBasedStateMachine):
         else:
             self.write(writer, int(rng.integers(1, 8)), 3, rng.choice([0, 0.3]), rng)
 
-    @rule(changes=st.sampled_from([3, 1, 8, 20]), slices=st.sampled_from([0, 0.5]), rng=randoms)
+    @rule(changes=st.sampled_from([3, 1, 8]), slices=st.sampled_from([0, 0.5]), rng=randoms)
     def catch_up(self, changes, slices, rng):
         """After many changes, or with changes between slices."""
         for _ in range(changes):
@@ -427,24 +428,53 @@ class TableAgainstTwin(RuleBasedStateMachine):
         assert (table.bytes == 0) == (not len(ring) and not waiting)
 
 
-@pytest.mark.parametrize(
-    ("kind", "width"), cases(KINDS, [*twin.WIDTHS, twin.VARIED], quick=twin.EACH_FORM)
-)
-def test_a_table_agrees_with_its_twin(kind, width, monkeypatch):
-    # So that tables this small are scanned in slices, and their episodes walked in strides.
+@pytest.fixture(autouse=True)
+def in_miniature(monkeypatch):
+    """So that tables this small are scanned in slices, and their episodes walked in strides."""
     monkeypatch.setattr(indexes, "_SCAN_SLICE", 3)
     monkeypatch.setattr(indexes, "_MOST_NOTES", 2)
     monkeypatch.setattr(episodes, "_LINK_COST", 1)
     monkeypatch.setattr(episodes, "_SEARCH_SLICE", 7)
     monkeypatch.setattr(episodes, "_TRIES", 1)
     monkeypatch.setattr(links, "_WALK_CELLS", 4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "width"), cases(KINDS, [*twin.WIDTHS, twin.VARIED], quick=twin.EACH_FORM)
+)
+def test_a_table_agrees_with_its_twin(kind, width):
     run_state_machine_as_test(
         seed(f"{SEED} {kind} {width}")(lambda: TableAgainstTwin(kind, width)),
         settings=settings(
-            max_examples=int(os.environ.get("CORE_EXAMPLES", 15)),
+            max_examples=EXAMPLES,
             stateful_step_count=40,
             deadline=None,
             database=None,
             suppress_health_check=list(HealthCheck),
         ),
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "width"),
+    cases(KINDS, [*twin.WIDTHS, twin.VARIED], quick=[("uniform", twin.SMALL)]),
+)
+def test_so_do_views_of_every_kind_that_are_left_behind_together(kind, width):
+    """Hypothesis favours small tables and short plays. This is one long play on a larger one."""
+    rng, machine = np.random.default_rng(SEED), TableAgainstTwin(kind, width)
+    neglected = [
+        *zip(STRATEGIES, [1, 1, 3], strict=True),
+        Streams(6),
+        Offsets({"obs": [-3, 0, 4], "action": [2]}),
+        Sequences(4, pad=False, past=2, period=2, keys=True),
+        Episodes(),
+    ]
+    machine.start(70, [], neglected, rng)
+    for _ in range(3 * EXAMPLES):
+        machine.catch_up(
+            rng.choice([1, 3, 8, 40], p=[0.3, 0.3, 0.3, 0.1]), rng.choice([0, 0.5]), rng
+        )
+        if machine.twin.rows and machine.twin.spec.mutable:
+            machine.write_back(5, rng)
+        for view in machine.neglected:
+            machine.check_draw(view, int(rng.choice([0, 0, 25])))

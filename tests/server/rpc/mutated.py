@@ -9,7 +9,7 @@ import grpc
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from replay_client import Episodes, ReplayError, Sequences, Transitions
+from replay_client import Episodes, Offsets, ReplayError, Sequences, Streams, Transitions
 from replay_client.drawing.assemble import Round, assemble
 from replay_common.nests import infer
 from replay_common.views.choice import choose
@@ -24,19 +24,34 @@ from replay_server.rpc.handlers import Handlers
 from replay_server.rpc.weights import Weights
 from replay_server.shard.budget import Budget
 from tests.server.core import twin
+from tests.server.core.columns import values
 from tests.server.storage.inline import Traffic, serve, shard_config
 from tests.support import KINDS
 
 METHODS = ["insert", "sample", "declare", "update_priorities", "read", "publish", "gossip"]
+METHODS += ["write_back"]  # which is update_priorities with fields
 WIDTHS = [twin.LARGE, twin.VARIED]
-VIEWS = [Transitions(2, 0.5, 2), Sequences(2, pad=True, past=1), Episodes()]
+VIEWS = [
+    Transitions(2, 0.5, 2),
+    Sequences(2, pad=True, past=1, keys=True),
+    Episodes(),
+    Offsets({"obs.frame": [-1, 0], "action": range(3), "terminated": 0}),
+    Streams(5),
+]
 EDGES = [0, 1, 2, 3, 16, 17, 255, 2048, 2**16, 2**31 - 1, 2**31, 2**62, 2**63 - 1, 2**64 - 1]
+EDGES_BELOW_0 = [-1, -2, -12, -(2**14), -(2**31)]
 REALS = [0.0, -1.0, 0.5, 1e308, float("inf"), float("nan")]
 WORDS = [
     "",
     "t",
     "obs",
     "obs.frame",
+    "frame",
+    "id",
+    "mask",
+    "reward",
+    "truncated",
+    "final",
     "bool",
     "int64",
     "uint8",
@@ -73,9 +88,16 @@ def sound_requests(spec, width):
     writes = [traffic.request(1, spec) for _ in range(4)]
     writes[0].open.CopyFrom(opening)
     write_updates(updates, np.arange(5), {None: np.ones(5)})
+    written, mutable = pb.Updates(), values(np.arange(5), np.arange(5), width)
+    numbers = traffic.schema.numbers
+    fields = {numbers[part][0]: mutable[part] for part in spec.mutable}
+    write_updates(written, np.arange(5), fields)
     draws = [
-        pb.SampleRequest(updates=updates, draw=pb.Draw(view=write_view(view), count=2))
-        for view in VIEWS
+        pb.SampleRequest(
+            updates=written if number % 2 else updates,
+            draw=pb.Draw(view=write_view(view), count=2, newest=number // 2 * 4),
+        )
+        for number, view in enumerate([*VIEWS, twin.goals("future", width)])
     ]
     draws[0].open.table = "t"
     draws[1].draw.fields.extend(["obs.frame", "mask"])
@@ -87,6 +109,7 @@ def sound_requests(spec, width):
         "sample": draws,
         "declare": [pb.DeclareRequest(table="t", proposal=schema)],
         "update_priorities": [pb.UpdatePrioritiesRequest(table="t", updates=updates)],
+        "write_back": [pb.UpdatePrioritiesRequest(table="t", updates=written)],
         "read": [pb.ReadRequest(table="t", start=1, stop=9)],
         "publish": [pb.WeightsPiece.FromString(piece)],
         "gossip": [news],
@@ -129,8 +152,8 @@ def _value(field, old, choices):
         place -= place % len(word)
         return old[:place] + (word + old[place + len(word) :] if pick > 8 else b"")
     options = {field.TYPE_STRING: WORDS, field.TYPE_DOUBLE: REALS, field.TYPE_BOOL: [False, True]}
-    values = options.get(field.type, EDGES)
-    return values[pick % len(values)]
+    picks = options.get(field.type, EDGES + EDGES_BELOW_0 * (field.type == field.TYPE_SINT32))
+    return picks[pick % len(picks)]
 
 
 def check_mutation(data):
@@ -150,7 +173,8 @@ def check_call(kind, method, change, width=twin.LARGE):
 
 
 async def _check(kind, method, change, width):
-    table = Table("t", kind, 12, **twin.settings(width))
+    mutable = ["action"] if width == twin.VARIED else ["action", "extras"]
+    table = Table("t", kind, 12, mutable=mutable, **twin.settings(width))
     async with serve(table) as served:
         config = shard_config(table)
         peers = Gossip(config)
@@ -159,6 +183,10 @@ async def _check(kind, method, change, width):
         requests = copy.deepcopy(calls[method])
         if method not in ("insert", "declare"):
             await handlers.insert(Stream(serialized(calls["insert"])))
+        if method in ("sample", "write_back"):  # so that the keys are of steps that are held
+            keys = served.table.keys.of(served.table.inserted - np.arange(5))
+            for request in requests:
+                request.updates.keys.data = keys.tobytes()
         if method == "gossip":
             requests[0].quoted = peers._password
         raws = change(requests)
@@ -207,7 +235,8 @@ async def _call(handlers, method, request_type, raws):
     if method in ("insert", "sample", "publish"):
         await getattr(handlers, method)(stream)
     else:
-        await getattr(handlers, method)(request_type.FromString(raws[0]), stream)
+        handler = getattr(handlers, "update_priorities" if method == "write_back" else method)
+        await handler(request_type.FromString(raws[0]), stream)
     responses = [
         pb.SampleResponse.FromString(r) if type(r) is bytes else r for r in stream.responses
     ]

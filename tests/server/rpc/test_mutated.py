@@ -5,10 +5,13 @@ import random
 
 import pytest
 
+from replay_client import InvalidInputError
+from replay_common.wire import replay_pb2 as pb
+from replay_server.rpc.message_size import checked_size
 from tests.server.rpc.mutated import METHODS, WIDTHS, check_call, mutated, serialized
-from tests.support import KINDS, SEED, assert_names
+from tests.support import KINDS, SEED, assert_names, raises_naming
 
-EXAMPLES = {"insert": 90, "sample": 40}  # They have the most fields.
+EXAMPLES = {"insert": 90, "sample": 60}  # They have the most fields.
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -33,3 +36,34 @@ def test_a_peers_count_cannot_overflow(counter):
 
     [reason] = check_call("prioritized", "gossip", claim_the_largest_count)
     assert_names(reason, "count", 2**64 - 1)
+
+
+@pytest.mark.parametrize(
+    ("view", "count", "facts"),
+    [
+        ({"offsets": {"paths": [{"path": "obs", "offsets": [0] * 20_000}]}}, 1, ["offsets", 16384]),
+        ({"offsets": {"paths": [{"path": "obs", "offsets": [0] * 200_000}]}}, 1, ["one view"]),
+        ({"offsets": {"paths": [{"path": "obs", "offsets": [0] * 16_000}]}}, 10**6, ["one batch"]),
+        ({"offsets": {"paths": [{"path": "obs", "offsets": [-(2**31)]}]}}, 1, ["length"]),
+        ({"offsets": {"paths": [{"path": "obs", "single": True}]}}, 1, ["obs", "one or more"]),
+        ({"offsets": {}}, 1, ["paths"]),
+        ({"streams": {"length": 2**32 - 1}}, 1, ["length"]),
+        ({"streams": {"length": 9}}, 2**32 - 1, ["steps in one batch"]),
+        ({"goals": {"frame_stack": 1, "strategy": "final", "achieved": "id"}}, 1, ["desired"]),
+    ],
+    ids=lambda value: str(value)[:50],
+)
+def test_a_view_past_any_use_is_refused(view, count, facts):
+    def ask(requests):
+        requests[0].draw.CopyFrom(pb.Draw(view=view, count=count))
+        return serialized(requests[:1])
+
+    [reason] = check_call("uniform", "sample", ask)
+    assert_names(reason, *facts)
+
+
+def test_millions_of_offsets_are_refused_before_they_are_parsed():
+    request = pb.SampleRequest()
+    request.draw.view.offsets.paths.add(offsets=[0] * 10_000)
+    with raises_naming(InvalidInputError, "list elements"):
+        checked_size(request.DESCRIPTOR, request.SerializeToString() * 500)

@@ -12,21 +12,23 @@ import numpy as np
 
 from replay_client import InvalidInputError, ReplayError
 from replay_server import Table
+from replay_server.config import spec_of
 from replay_server.core.records import Code
 from replay_server.shard.served_table import DrawRequest
 from replay_server.storage.files import LaterFormatError, frame, read_records
 from replay_server.storage.ring import snapshot
 from tests.server.core import twin
 from tests.server.core.columns import as_columns, episode_schema, values
-from tests.server.storage.inline import Traffic, contents, files, serve
+from tests.server.storage.inline import REWRITES, Traffic, contents, files, serve
 
 KINDS = ("prioritized", "episodic", "uniform")
 WIDTHS = {"prioritized": twin.LARGE, "episodic": twin.LARGE, "uniform": twin.VARIED}
+MUTABLE = {"prioritized": ["obs", "reward"], "episodic": ["extras"], "uniform": ["action"]}
 STEP_RECORDS = {Code.SCHEMA, Code.INSERT, Code.ROWS, Code.OPEN_EPISODES}
 
 
 def table_of(kind):
-    return Table("t", kind, 400, **twin.settings(WIDTHS[kind]))
+    return Table("t", kind, 400, mutable=MUTABLE[kind], **twin.settings(WIDTHS[kind]))
 
 
 class NotedTraffic(Traffic):
@@ -47,9 +49,9 @@ def sound_files(kind):
 
     async def make(folder):
         async with serve(table_of(kind), folder) as served:
-            for number in range(40):
+            for number in range(50):
                 await traffic.act(served)
-                if number in (12, 25):
+                if number in (15, 32):
                     await served.changes._compactor.take_snapshot()
             return contents(served.table)
 
@@ -76,8 +78,8 @@ def endings_by_step(runs):
     return endings
 
 
-def assert_as_written(kind, held):
-    """Every step that is held was written, is held once, and has all of its own values."""
+def assert_as_written(kind, held, skip_mutable=False):
+    """Every step that is held was written, is held once, and has only values of its own."""
     steps, written = held["steps"], sound_files(kind)[2]
     endings = endings_by_step(steps.runs)
     assert len(endings) == steps.count == len(held["keys"]), "a step is held twice"
@@ -87,11 +89,16 @@ def assert_as_written(kind, held):
     if not endings:
         return
     seen = _observations(steps.runs)
-    parts = values(np.concatenate(seen), list(endings), WIDTHS[kind])
-    schema = episode_schema(WIDTHS[kind])
-    expected = as_columns(schema, parts)
-    for field, column, rows in zip(schema.fields, steps.columns, expected, strict=True):
-        if field.varies:
+    schema, spec = episode_schema(WIDTHS[kind]), spec_of(table_of(kind), 1)
+    versions = [
+        as_columns(schema, values(np.concatenate(seen) + n, np.add([*endings], n), WIDTHS[kind]))
+        for n in (0, *REWRITES)
+    ]
+    for field, column, rows, *later in zip(schema.fields, steps.columns, *versions, strict=True):
+        if spec.is_mutable(field):
+            found = np.frombuffer(column.plain.data, np.uint8).reshape(rows.shape)
+            same = skip_mutable or (found == [rows, *later]).all(axis=2).any(axis=0).all()
+        elif field.varies:
             repeats = zip(column.chunks.blobs, column.chunks.rows, strict=True)
             same = [blob for blob, count in repeats for _ in range(count)] == rows[:, 0].tolist()
         else:
@@ -182,7 +189,7 @@ def _check_forged(kind, folder, path, salvage, code):
     except ReplayError as error:
         if code == Code.STATE and isinstance(error, InvalidInputError):
             assert "was stored with" in str(error)  # Its settings now read as other settings.
-        elif code == Code.SCHEMA and isinstance(error, InvalidInputError):
+        elif code in (Code.SCHEMA, Code.WRITE_BACK) and isinstance(error, InvalidInputError):
             assert "don't fit" in str(error)
         elif code in (Code.SCHEMA, Code.STATE) and isinstance(error, LaterFormatError):
             assert "from a later format" in str(error)  # It now has a field that we don't know.
@@ -193,7 +200,7 @@ def _check_forged(kind, folder, path, salvage, code):
         assert files(folder) == before
     else:
         if code not in STEP_RECORDS:
-            assert_as_written(kind, held)
+            assert_as_written(kind, held, skip_mutable=code == Code.WRITE_BACK)
 
 
 def assert_refused_as_damaged(error, path):

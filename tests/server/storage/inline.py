@@ -19,7 +19,9 @@ from replay_server.shard.pages import read_page
 from replay_server.shard.served_queue import ServedQueue
 from replay_server.shard.served_table import DrawRequest, ServedTable
 from replay_server.storage.directory import open_directory
-from tests.server.core.columns import as_columns, episode_schema, values
+from tests.server.core.columns import as_columns, episode_schema, values, written_fields
+
+REWRITES = 1_000_000 * np.arange(1, 4)  # a step that is written back gets its id plus one of these
 
 
 def shard_config(table, data_dir=None, salvage=False):
@@ -142,11 +144,24 @@ class Traffic:
         self._stamp += count
         return request
 
+    async def write_back(self, served):
+        """Some of the steps are evicted, or yet to come."""
+        rng, table, store = self._rng, served.table, served.table.store
+        positions = rng.integers(table.evicted - 2, table.inserted + 2, 12)
+        slots = table.ring.slot_of(positions)
+        own = 1000 * store.entries["name"][store.episode[slots]].astype(int) + store.step[slots]
+        ids = np.where(table.ring.holds(positions), own + rng.choice(REWRITES, 12), 777)
+        parts = rng.permutation(served.spec.mutable)[: rng.integers(1, 3)].tolist()
+        fields = written_fields(self.schema, parts, ids, self._width)
+        await served.write_back(table.keys.of(positions), fields)
+
     async def act(self, served):
         """One random request."""
         rng, table, choice = self._rng, served.table, self._rng.random()
         served.declare(self.schema)
-        if choice < 0.6:
+        if served.spec.mutable and rng.random() < 0.25:
+            await self.write_back(served)
+        elif choice < 0.6:
             writer = int(rng.integers(1, 3))
             await insert(served, writer, self.request(writer, served.spec))
         elif choice < 0.8:

@@ -2,7 +2,6 @@
 
 import asyncio
 import shutil
-import sys
 
 import pytest
 
@@ -10,28 +9,13 @@ from replay_client import InvalidInputError
 from replay_server import Table
 from replay_server.core.records import Code
 from replay_server.storage.files import read_records
-from replay_server.storage.ring import compactor, snapshot
+from replay_server.storage.ring import compactor
 from tests.server.core import twin
 from tests.server.storage.inline import Traffic, contents, files, serve
-from tests.support import KINDS, raises_naming
+from tests.support import KINDS, SEED, raises_naming
 from tests.support.pace import cases
 
-
-@pytest.fixture
-def stepwise(monkeypatch):
-    """Tiny, frequent snapshots, which give way to a request after each thing that they do."""
-
-    async def in_turn(function, *arguments):
-        result = function(*arguments)
-        await asyncio.sleep(0)
-        return result
-
-    monkeypatch.setitem(sys.modules, "simplejpeg", None)  # which a shard never needs
-    monkeypatch.setattr(asyncio, "to_thread", in_turn)
-    monkeypatch.setattr("os.fsync", lambda file: None)
-    monkeypatch.setattr(compactor, "_SNAPSHOT_AFTER", 12_000)
-    monkeypatch.setattr(snapshot, "_SLICE_BYTES", 1500)
-    monkeypatch.setattr(snapshot, "_BLOCK_SLICES", 3)
+OBS = ("obs", "reward")
 
 
 async def crash_after_every_few_requests(table, width, folder, seed):
@@ -64,18 +48,38 @@ def test_a_crash_at_any_moment_loses_nothing(stepwise, tmp_path, kind, width):
 
 
 @pytest.mark.parametrize(
-    ("kind", "width"),
-    [pytest.param("uniform", twin.VARIED, marks=pytest.mark.slow), ("prioritized", twin.LARGE)],
+    ("kind", "width", "mutable"),
+    cases(
+        KINDS, twin.WIDTHS, twin.mutable_parts(twin.LARGE), quick=[("episodic", twin.LARGE, OBS)]
+    ),
+    ids=str,
+)
+def test_nor_does_it_lose_what_was_written_back(stepwise, tmp_path, kind, width, mutable):
+    table = Table("t", kind, 60, mutable=mutable)
+    seen = asyncio.run(crash_after_every_few_requests(table, width, tmp_path, SEED))
+    assert seen >= {"snapshot.new", Code.ROWS}
+
+
+@pytest.mark.parametrize(
+    ("kind", "width", "mutable"),
+    [
+        ("uniform", twin.VARIED, ["action"]),
+        ("prioritized", twin.LARGE, ["reward"]),
+        ("uniform", twin.LARGE, OBS),
+    ],
+    ids=str,
 )
 @pytest.mark.slow
-def test_nor_does_one_among_journals_kept_as_blocks(stepwise, monkeypatch, tmp_path, kind, width):
+def test_nor_does_one_among_journals_kept_as_blocks(
+    stepwise, monkeypatch, tmp_path, kind, width, mutable
+):
     def every_other(self):
         return self._journal_start is not None and self.journal.generation % 2
 
     monkeypatch.setattr(compactor.RingCompactor, "_journal_is_mostly_rows", every_other)
-    table = Table("t", kind, 200, **twin.settings(width))
+    table = Table("t", kind, 200, mutable=mutable, **twin.settings(width))
     seen = asyncio.run(crash_after_every_few_requests(table, width, tmp_path, 1))
-    assert seen >= {Code.ROWS, Code.INSERT}
+    assert seen >= {Code.ROWS, Code.INSERT, Code.WRITE_BACK}
 
 
 @pytest.mark.parametrize("kind", KINDS)

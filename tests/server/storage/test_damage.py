@@ -10,6 +10,8 @@ from replay_client import ReplayError
 from replay_common.steps import RUN
 from replay_server.core.records import Code
 from replay_server.storage.files import read_records
+from tests.server.core import twin
+from tests.server.core.columns import episode_schema
 from tests.server.storage.damaged import (
     assert_as_written,
     assert_refused_as_damaged,
@@ -28,9 +30,12 @@ def file_named(paths, prefix):
     return next(path for path in paths if path.name.startswith(prefix))
 
 
-def priorities_by_step(held):
-    steps = held["steps"]
-    return dict(zip(endings_by_step(steps.runs), np.frombuffer(steps.priorities.data), strict=True))
+def updates_by_step(held):
+    """Each one's priority, and a reward, which may have been written back."""
+    steps, [number, _] = held["steps"], episode_schema(twin.LARGE).numbers["reward"]
+    rewards = np.frombuffer(steps.columns[number].plain.data, np.float32).reshape(steps.count, -1)
+    updates = zip(np.frombuffer(steps.priorities.data), rewards.tolist(), strict=True)
+    return dict(zip(endings_by_step(steps.runs), updates, strict=True))
 
 
 @pytest.mark.parametrize("tail", [b"", bytes(4096), b"garbage" * 99], ids=["cut", "zeros", "junk"])
@@ -84,11 +89,11 @@ def test_damage_stops_the_start_and_a_salvage_keeps_what_is_sound(tmp_path, pref
     assert files(tmp_path) == before
 
     whole, salvaged = sound_files("prioritized")[1], reopen("prioritized", tmp_path, salvage=True)
-    truth, found = priorities_by_step(whole), priorities_by_step(salvaged)
+    truth, found = updates_by_step(whole), updates_by_step(salvaged)
     assert len(found) > len(truth) / 2
     assert_as_written("prioritized", salvaged)
-    if prefix == "rows":  # the steps after the hole have moved, and their priorities with them
-        assert all(priority == truth[step] for step, priority in found.items())
+    if prefix == "rows":  # the steps after the hole have moved, and their updates with them
+        assert all(updates == truth[step] for step, updates in found.items())
     assert not set(salvaged["keys"]) & set(whole["keys"])
     assert reopen("prioritized", tmp_path)["steps"] == salvaged["steps"]
     assert reopen("prioritized", tmp_path)["keys"] == salvaged["keys"]
@@ -114,6 +119,18 @@ def a_position_past_int64(parts):
     parts[0][:8] = (2**63).to_bytes(8, "little")
 
 
+def a_field_that_is_not_there(parts):
+    parts[1][:8] = (99).to_bytes(8, "little")
+
+
+def a_chunk_that_does_not_unpack(parts):
+    np.frombuffer(parts[-2], "<i8")[0] -= 1  # the first size of the last field, which is mutable
+
+
+def too_few_rows(parts):
+    del parts[2][-2048:]
+
+
 @pytest.mark.parametrize(
     ("prefix", "code", "forge", "reason"),
     [
@@ -122,6 +139,9 @@ def a_position_past_int64(parts):
         ("journal", Code.INSERT, a_position_past_int64, "out of range"),
         ("rows", Code.ROWS, a_position_past_int64, "out of range"),
         ("rows", Code.SCHEMA, an_unknown_dtype, "intE2"),
+        ("journal", Code.WRITE_BACK, a_field_that_is_not_there, "out of range"),
+        ("snapshot", Code.WRITE_BACK, too_few_rows, "reshape"),
+        ("rows", Code.ROWS, a_chunk_that_does_not_unpack, "Decompression"),
     ],
 )
 def test_nonsense_under_a_sound_checksum_is_damage(tmp_path, prefix, code, forge, reason):

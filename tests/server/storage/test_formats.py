@@ -1,5 +1,6 @@
 """What a release stored opens whole in every later one."""
 
+import asyncio
 import json
 import shutil
 from pathlib import Path
@@ -7,15 +8,25 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from replay_client import Learner, ReplayError, Transitions
-from replay_server import Server
+from replay_client import (
+    Learner,
+    Offsets,
+    ReplayError,
+    Sequences,
+    Streams,
+    Transitions,
+)
+from replay_client.reading import read_pages
+from replay_server import Server, Table
 from replay_server.core.records import Code
+from replay_server.shard.pages import read_page
 from replay_server.storage.files import read_records
 from replay_server.storage.queue.changes import CHANGES
 from tests.server.queue.damaged import reopen
 from tests.server.queue.rows import values_of
-from tests.server.storage import format_1, format_2, queue_2
-from tests.support import assert_identical
+from tests.server.storage import format_1, format_2, queue_2, written_2
+from tests.server.storage.inline import serve
+from tests.support import KINDS, assert_identical
 
 STORED = Path(__file__).parent
 
@@ -37,6 +48,59 @@ def test_every_format_opens_whole(tmp_path, stored):
     assert (steps["next_obs"]["frame"] == (numbers[:, None, None] + 1) % 256).all()
 
 
+def test_every_view_draws_from_format_1_and_its_fields_can_become_mutable(tmp_path):
+    data_dir = shutil.copytree(STORED / "format-1", tmp_path / "data")
+    mutable = ["obs.frame", "reward"]
+    tables = [Table(kind, kind, 60, alpha=1, epsilon=0, mutable=mutable) for kind in KINDS]
+    tables.append(Table("items", capacity=8, mutable=["0"]))
+    seen = json.loads((STORED / "format-1" / "expected.json").read_text())["seen"]
+    with Server(tables, shards=2, data_dir=data_dir, seed=1) as server:
+        assert format_1.describe(server.address) == seen
+        with Learner(server.address, seed=1) as learner:
+            for kind in KINDS:
+                check_views(learner, kind)
+                batch = learner.sample(kind, 3000, view=Transitions())
+                frames, rewards = ~batch.data["obs"]["frame"], -batch.data["reward"]
+                learner.update(kind, batch.keys, {"obs": {"frame": frames}, "reward": rewards})
+            items = learner.sample("items", 8, replace=False)
+            learner.update("items", items.keys, (-items.data[0], None))
+    with Server(tables, shards=2, data_dir=data_dir) as server, Learner(server.address) as learner:
+        for kind in KINDS:
+            steps = learner.sample(kind, 200, view=Transitions()).data
+            numbers = steps["obs"]["number"]
+            assert (steps["obs"]["frame"] == 255 - numbers[:, None, None] % 256).all()
+            assert (steps["reward"] == -numbers / 2).all()
+        assert sorted(learner.sample("items", 8, replace=False).data[0]) == sorted(-items.data[0])
+
+
+def check_views(learner, table):
+    """An observation's number is its episode's hundred, plus its step."""
+    view = Offsets({"obs": [-1, 0, 20], "action": range(3)})
+    data = learner.sample(table, 100, view=view).data
+    before, now, last = data["obs"]["number"].T
+    assert (before == now - (now % 100 > 0)).all()
+    assert (last % 100 == 4 + now // 100 % 10).all()
+    assert (data["obs"]["frame"] == data["obs"]["number"][..., None, None] % 256).all()
+    assert (data["action"] == -np.minimum(now[:, None] + range(3), last[:, None] - 1)).all()
+    assert (data["mask"]["action"] == (now[:, None] + range(3) < last[:, None])).all()
+
+    data = learner.sample(table, 100, view=Streams(12)).data
+    numbers = data["obs"]["number"]
+    assert (data["is_first"] == (numbers % 100 == 0)).all()
+    assert (data["is_last"] == (numbers % 100 == 4 + numbers // 100 % 10)).all()
+    assert (data["is_first"][:, 1:] == data["is_last"][:, :-1]).all()
+    assert (data["is_first"][:, 1:] | (np.diff(numbers) == 1)).all()
+    assert (data["reward"] == (numbers - 1) / 2 * ~data["is_first"]).all()
+    assert ((data["keys"] == -1) == data["is_last"]).all()
+
+    batch = learner.sample(table, 3000, view=Sequences(4, pad=True, keys=True), newest=30)
+    assert (batch.data["keys"][:, 0] == batch.keys).all()
+    assert ((batch.data["keys"] == -1) == ~batch.data["mask"]).all()
+    pages = [page for shard in (0, 1) for page in read_pages(learner, table, shard)]
+    newest = [-page.columns()[2][-15:] for page in pages]  # an action is minus its number
+    assert set(batch.data["obs"]["number"][:, 0]) == set(np.concatenate(newest))
+
+
 def test_fields_of_any_size_open_whole(tmp_path):
     data_dir = shutil.copytree(STORED / "fields-2", tmp_path / "data")
     with Server([format_2.TABLE], data_dir=data_dir) as server, Learner(server.address) as learner:
@@ -48,6 +112,20 @@ def test_fields_of_any_size_open_whole(tmp_path):
         assert obs["data"][row, step] == written["data"]
         assert_identical(obs["tokens"][row, step], written["tokens"])
         assert np.abs(obs["camera"][row, step] - number).max() <= 1
+
+
+def test_written_back_fields_open_whole(tmp_path):
+    async def stored_columns():
+        async with serve(written_2.TABLE, data_dir) as served:
+            return read_page(served.table, 0, 6).columns
+
+    data_dir = shutil.copytree(STORED / "written-2", tmp_path / "data")
+    for name in ("snapshot", "journal-*"):
+        [path] = data_dir.glob(f"*/table-*/{name}")
+        assert Code.WRITE_BACK in {record.code for record in read_records(path)}
+    large, small = asyncio.run(stored_columns())
+    assert (large == np.array([10, 1, 12, 3, 4, 25])[:, None]).all()
+    assert small.view(np.int16).tolist() == [[10], [21], [12], [3], [24], [5]]
 
 
 def test_a_queue_opens_whole(tmp_path):

@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 
-from replay_client import Actor, Learner
+from replay_client import Actor, Learner, Transitions
 from replay_client.reading import read_pages
 from replay_common.limits import MIB
 from replay_server import Server, Table
@@ -16,22 +16,45 @@ from tests.support import KINDS, SEED, run_released
 from tests.support.shards import Shards
 
 TIGHT = 132 * MIB  # leaves the tables 19 MiB
+MUTABLE = [
+    Table("capped", "prioritized", max_bytes=6_000_000, mutable=["reward"]),
+    Table("frames"),
+    Table("episodes", "episodic", mutable=["action", "obs.number"]),
+    Table("items", "prioritized", capacity=3000),
+    Table("rewritten", max_bytes=3_000_000, mutable=["obs.frame"]),
+]
+
+
+def write_back(learner, rng):
+    """Enough of the frames to bring on snapshots, which go on while more of them come."""
+    for table in ("capped", "episodes"):
+        keys = learner.sample(table, 200, view=Transitions()).keys
+        data = {"reward": rng.random(200)} if table == "capped" else {"action": keys % 1000}
+        learner.update(table, keys, data)
+    for _ in range(5):
+        keys = learner.sample("rewritten", 1000, fields=["action"]).keys
+        frames = rng.integers(0, 256, (1000, 48, 48), np.uint8)
+        learner.update("rewritten", keys, {"obs": {"frame": frames}})
 
 
 @pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_restart_changes_nothing(tmp_path, count):
-    names, everyone = [table.name for table in TABLES], range(count)
+    names, everyone = [table.name for table in MUTABLE], range(count)
     with (
-        Shards(TABLES, count, tmp_path, memory=TIGHT) as shards,
+        Shards(MUTABLE, count, tmp_path, memory=TIGHT + 5_000_000) as shards,
         Actor(shards.addresses) as actor,
         Learner(shards.addresses, seed=SEED) as learner,
     ):
-        traffic = Mixture(actor, learner, SEED)
+        traffic, rng = Mixture(actor, learner, SEED), np.random.default_rng(SEED)
         for name in names[:3]:  # so that every seed reaches the limits
             traffic.play(name, 256, 60 * count)
+        traffic.play("rewritten", 256, 8 * count)
         for how in (signal.SIGTERM, signal.SIGKILL, signal.SIGKILL):
             for _ in range(15):
                 traffic.act()
+            traffic.play("rewritten", 256, 1)
+            traffic.flush()
+            write_back(learner, rng)
             traffic.flush()
             keys = {name: drawn_keys(learner, name) for name in names}
             before = {name: contents(learner, name) for name in names}
@@ -44,7 +67,9 @@ def test_a_restart_changes_nothing(tmp_path, count):
                     assert now | keys[name] == keys[name] | now
                     assert not now or now.keys() & keys[name].keys()
         assert all(before[name][0]["evicted"] for name in names[:3])
-    assert any(tmp_path.glob("*/table-capped-*/rows-*")), "no snapshot was taken"
+        assert 2_500_000 < sum(shard["bytes"] for shard in before["rewritten"]) <= 3_000_000
+    for name in ("capped", "rewritten"):
+        assert any(tmp_path.glob(f"*/table-{name}-*/rows-*")), "no snapshot was taken"
 
 
 def test_steps_evicted_for_another_table_stay_gone(tmp_path):
