@@ -215,8 +215,7 @@ class UnpackedColumn(Column):
         self.cells = ring.column(np.uint8, codec.field.row_bytes)
 
     def take_in(self, cells: Array, chunks: Chunks | None) -> Array:
-        assert chunks is not None
-        return self._field.unpack(chunks, [cells])[0]
+        return cells if chunks is None else self._field.unpack(chunks, [cells])[0]
 
     def encode(self, cells: Array) -> Buffers:
         count, width = cells.shape

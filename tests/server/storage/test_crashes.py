@@ -77,6 +77,8 @@ def test_nor_does_one_among_journals_kept_as_blocks(
         return self._journal_start is not None and self.journal.generation % 2
 
     monkeypatch.setattr(compactor.RingCompactor, "_journal_is_mostly_rows", every_other)
+    if "obs" in mutable:  # which is held uncompressed, and so would take too many slices
+        monkeypatch.setattr("replay_server.storage.ring.snapshot._SLICE_BYTES", 30_000)
     table = Table("t", kind, 200, mutable=mutable, **twin.settings(width))
     seen = asyncio.run(crash_after_every_few_requests(table, width, tmp_path, 1))
     assert seen >= {Code.ROWS, Code.INSERT, Code.WRITE_BACK}

@@ -19,7 +19,7 @@ TIGHT = 132 * MIB  # leaves the tables 19 MiB
 MUTABLE = [
     Table("capped", "prioritized", max_bytes=6_000_000, mutable=["reward"]),
     Table("frames"),
-    Table("episodes", "episodic", mutable=["action", "obs.number"]),
+    Table("episodes", "episodic", mutable=["action", "reward"]),
     Table("items", "prioritized", capacity=3000),
     Table("rewritten", max_bytes=3_000_000, mutable=["obs.frame"]),
 ]
@@ -27,10 +27,11 @@ MUTABLE = [
 
 def write_back(learner, rng):
     """Enough of the frames to bring on snapshots, which go on while more of them come."""
-    for table in ("capped", "episodes"):
-        keys = learner.sample(table, 200, view=Transitions()).keys
-        data = {"reward": rng.random(200)} if table == "capped" else {"action": keys % 1000}
-        learner.update(table, keys, data)
+    keys = learner.sample("capped", 200).keys
+    learner.update("capped", keys, {"reward": rng.random(200)})
+    if learner.info("episodes").size:  # or open episodes have taken all its room
+        keys = learner.sample("episodes", 200, view=Transitions()).keys
+        learner.update("episodes", keys, {"action": keys % 1000})
     for _ in range(5):
         keys = learner.sample("rewritten", 1000, fields=["action"]).keys
         frames = rng.integers(0, 256, (1000, 48, 48), np.uint8)
@@ -40,8 +41,9 @@ def write_back(learner, rng):
 @pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_restart_changes_nothing(tmp_path, count):
     names, everyone = [table.name for table in MUTABLE], range(count)
+    memory = TIGHT + 5_000_000  # so that "rewritten" takes nothing from the others
     with (
-        Shards(MUTABLE, count, tmp_path, memory=TIGHT + 5_000_000) as shards,
+        Shards(MUTABLE, count, tmp_path, memory=memory) as shards,
         Actor(shards.addresses) as actor,
         Learner(shards.addresses, seed=SEED) as learner,
     ):
