@@ -89,7 +89,7 @@ class Playing:
 class TableAgainstTwin(RuleBasedStateMachine):
     def __init__(self, kind, width):
         super().__init__()
-        self.kind, self.width = kind, width
+        self.kind, self.width = kind, twin.WithGoal(width)
         self.bases = itertools.count(twin.EPISODE_IDS, twin.EPISODE_IDS)
         self.stamps = itertools.count()
         self.playing = {}

@@ -25,6 +25,10 @@ CAMERA = PictureField("obs['frame']['camera']", "uint8", (8, 8))
 _PICTURES = [CAMERA.to_blob(np.full((8, 8), 50 * n, np.uint8)) for n in range(5)]
 
 
+class WithGoal(int):
+    """A width whose observations have a desired goal too, which hindsight needs."""
+
+
 def settings(width):
     """What a table needs to hold frames of this width."""
     return {"jpeg": ("obs.frame.camera",), "jpeg_quality": 90} if width == VARIED else {}
@@ -62,7 +66,8 @@ def frame(ids, width):
 
 def observation(ids, width):
     seen = frame(ids, width)
-    return {"id": np.asarray(ids, np.int64), "frame": seen, "goal": achieved(seen, width)}
+    goal = {"goal": achieved(seen, width)} if isinstance(width, WithGoal) else {}
+    return {"id": np.asarray(ids, np.int64), "frame": seen, **goal}
 
 
 def achieved(seen, width):

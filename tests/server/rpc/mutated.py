@@ -30,7 +30,7 @@ from tests.support import KINDS
 
 METHODS = ["insert", "sample", "declare", "update_priorities", "read", "publish", "gossip"]
 METHODS += ["write_back"]  # which is update_priorities with fields
-WIDTHS = [twin.LARGE, twin.VARIED]
+WIDTHS = [twin.WithGoal(twin.LARGE), twin.WithGoal(twin.VARIED)]
 VIEWS = [
     Transitions(2, 0.5, 2),
     Sequences(2, pad=True, past=1, keys=True),
@@ -164,7 +164,7 @@ def check_mutation(data):
         check_call(kind, method, functools.partial(mutated, data[2:]), width)
 
 
-def check_call(kind, method, change, width=twin.LARGE):
+def check_call(kind, method, change, width=WIDTHS[0]):
     """Sends `change(sound requests)`, a list of bytes, and returns the reasons of any refusals.
 
     Only a refusal may come of any request, and others' batches must stay whole after it.
