@@ -22,6 +22,7 @@ MAX_BATCH_STEPS = 1 << 22
 MAX_WEIGHTS_BYTES = 4096 * MIB
 MAX_WEIGHTS_FIELDS = 16_384
 MAX_VIEW_LENGTH = 16_384
+MAX_VIEW_BYTES = 128 * 1024  # each offset takes Python work to check, and memory in caches
 MAX_OPEN_EPISODES = 1 << 18  # on one shard of a table, over all writers
 MAX_AWAITED_STEPS = 1 << 20  # priority_lag times environments, for one actor
 MAX_STAGES = 64

@@ -15,8 +15,6 @@ from replay_common.wire import tensors
 from replay_common.wire.framing import Frame, frame, frame_array, frame_chunks, head, tensor_head
 from replay_common.wire.schemas import parse_schema
 
-MAX_VIEW_BYTES = 128 * 1024  # each offset takes Python work to check, and memory in caches
-
 _ChunksEntry = pb.Drawn.ChunksEntry
 
 
@@ -53,7 +51,7 @@ def write_view(view: View | None) -> pb.View:
 
 def read_view(message: pb.View) -> View | None:
     data = message.SerializeToString()
-    limits.within("bytes in one view, with its paths and offsets", len(data), MAX_VIEW_BYTES)
+    limits.within("bytes in one view, with its paths and offsets", len(data), limits.MAX_VIEW_BYTES)
     return _parse_view(data)
 
 

@@ -26,6 +26,7 @@ ROWS = {
     "Characters in": ["MAX_NAME_LENGTH"],
     "One batch": ["MAX_BATCH_STEPS", "MAX_BATCH_BYTES"],
     "A view's length": ["MAX_VIEW_LENGTH"],
+    "One view's paths": ["MAX_VIEW_BYTES"],
     "Environments of one writer": ["MAX_ENVIRONMENTS"],
     "Steps that await": ["MAX_AWAITED_STEPS"],
     "Open episodes": ["MAX_OPEN_EPISODES"],
@@ -44,7 +45,7 @@ ROWS = {
     "Runs": ["MAX_REQUEST_RUNS"],
     "Fields and list elements": ["MAX_ENTRIES"],
 }
-SCALES = {"": 1, " MiB": 1 << 20, " GiB": 1 << 30}
+SCALES = {"": 1, " KiB": 1 << 10, " MiB": 1 << 20, " GiB": 1 << 30}
 PAGE = section(ROOT / "docs" / "tables.md", "Limits")
 PAGE_ROWS = re.findall(r"^\| (.*\| \d.*) \|$", PAGE, re.MULTILINE)
 
@@ -52,7 +53,7 @@ PAGE_ROWS = re.findall(r"^\| (.*\| \d.*) \|$", PAGE, re.MULTILINE)
 @pytest.mark.parametrize(("start", "names"), ROWS.items(), ids=ROWS)
 def test_a_row_gives_its_own_limits(start, names):
     [cell] = [row.split("|")[1] for row in PAGE_ROWS if row.startswith(start)]
-    figures = re.findall(r"(\d+(?:,\d{3})*)( [MG]iB|)", cell)
+    figures = re.findall(r"(\d+(?:,\d{3})*)( [KMG]iB|)", cell)
     stated = [int(number.replace(",", "")) * SCALES[unit] for number, unit in figures]
     assert stated[: len(names)] == [LIMITS[name] for name in names]
 

@@ -37,13 +37,13 @@ def draw_slots(
     return slots, urn.masses(slots) / total
 
 
-class _Round(NamedTuple):
+class _Pass(NamedTuple):
     """An index catches up with the table as it stood, and then with what has changed meanwhile.
 
-    Each such round has slices twice as large as the last, so that no stream of inserts outruns it.
+    Each such pass has slices twice as large as the last, so that no stream of inserts outruns it.
     """
 
-    first_new: int  # the steps before this position were judged in earlier rounds
+    first_new: int  # the steps before this position were judged in earlier passes
     tail: int
     head: int
     slice_size: int
@@ -55,7 +55,7 @@ class Index:
     def __init__(self, ring: Ring, urn: WholeUrn) -> None:
         self._ring, self.urn = ring, urn
         self._start = self._stop = ring.tail  # the positions that it has judged as held
-        self._round, self._is_chasing = _Round(0, 0, 0, 0), False
+        self._pass, self._is_chasing = _Pass(0, 0, 0, 0), False
 
     @property
     def ready(self) -> bool:
@@ -64,16 +64,16 @@ class Index:
     def scan_slice(self) -> None:
         """Does one slice of the work of catching up."""
         ring = self._ring
-        if self._start >= self._round.tail and self._stop >= self._round.head:
-            size = 2 * self._round.slice_size if self._is_chasing else _SCAN_SLICE
-            self._round = _Round(self._stop, ring.tail, ring.head, size)
+        if self._start >= self._pass.tail and self._stop >= self._pass.head:
+            size = 2 * self._pass.slice_size if self._is_chasing else _SCAN_SLICE
+            self._pass = _Pass(self._stop, ring.tail, ring.head, size)
         # The slots of earlier positions have been used again, and are judged for that use.
         start = max(self._start, ring.head - ring.slots)
-        self._start = min(start + self._round.slice_size, ring.tail)
+        self._start = min(start + self._pass.slice_size, ring.tail)
         if start < self._start:
             self._judge(ring.slots_between(start, self._start))
         start = max(self._stop, ring.tail)
-        self._stop = max(min(start + self._round.slice_size, self._round.head), start)
+        self._stop = max(min(start + self._pass.slice_size, self._pass.head), start)
         self._judge_new(ring.slots_between(start, self._stop))
         self._is_chasing = not self.ready
 
@@ -113,7 +113,7 @@ class WindowIndex(Index):
         store, position_of = self._store, self._ring.position_of
         starts, ends = (_held(each, store) for each in (self._starts, self._ends))
         starts = starts[(store.before[starts] == 0) & (position_of(starts) < self._stop)]
-        return starts, ends[(store.after[ends] < 0) & (position_of(ends) < self._round.head)]
+        return starts, ends[(store.after[ends] < 0) & (position_of(ends) < self._pass.head)]
 
     def _judge_new(self, slots: Array) -> None:
         """Also the earlier steps whose windows reach these, or reach a start or end that is new."""
@@ -123,7 +123,7 @@ class WindowIndex(Index):
         if window.ahead > 1 or window.whole or window.finished:
             earlier = store.before[slots]
             earlier = earlier[earlier > 0].astype(np.int64)
-            ends = np.append(ends, earlier[self._ring.position_of(earlier) < self._round.first_new])
+            ends = np.append(ends, earlier[self._ring.position_of(earlier) < self._pass.first_new])
         if len(starts):
             near.append(links.reach(store.after, starts, window.back - 1))
         if window.whole:
