@@ -1,5 +1,6 @@
 """Turns the shards' parts into batches, nested as the data went in."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from replay_client.batch import Anneal, Batch, MixedBatch
 from replay_common.arrays import Array, picked
 from replay_common.chunks import Chunks
 from replay_common.drawn import Drawn, Values
-from replay_common.nests import unflatten
+from replay_common.nests import Branch, unflatten
 from replay_common.views.choice import Choice, only
 
 Complete = Callable[[Values, Choice], Values]  # a view's `Completion`, with its source of chance
@@ -34,22 +35,21 @@ class Unfinished(NamedTuple):
     that the user gets, and the user's own functions need not be safe for threads.
     """
 
-    values: Values
-    choice: Choice
-    complete: Complete | None
+    data: Any
+    complete: Callable[[Any], Any] | None  # makes the data, if that is not as users get it yet
     keys: Array
     probabilities: Array
     log_weights: Array | None  # for a beta of 1; None if all weights are 1
     tables: Array | None
 
     def finish(self, beta: float | Anneal) -> Batch:
-        values = self.complete(self.values, self.choice) if self.complete else self.values
+        data = self.complete(self.data) if self.complete else self.data
         exponent = beta._advance() if isinstance(beta, Anneal) else beta
         if self.log_weights is None:
             weights = np.ones(len(self.keys), np.float32)
         else:
             weights = np.exp(self.log_weights * exponent).astype(np.float32)
-        parts = nested(values, self.choice), self.keys, self.probabilities, weights
+        parts = data, self.keys, self.probabilities, weights
         return Batch(*parts) if self.tables is None else MixedBatch(*parts, self.tables)
 
 
@@ -67,32 +67,47 @@ def assemble(fetched: Round, complete: Complete | None, mix: Mix | None = None) 
     log_weights = [None] * batches if ratios.min() == 1 else np.log(ratios)
     tables = [None] * batches if mix is None else mix.names.take(mix.sources)
     decoded = _decoded(drawn, batches)
-    values = [dict(zip(decoded, each, strict=True)) for each in zip(*decoded.values(), strict=True)]
-    rest = zip(keys, probabilities, log_weights, tables, strict=True)
-    return [Unfinished(v, choice, complete, *each) for v, each in zip(values, rest, strict=True)]
+    data = _apart(decoded) if complete else _nested(decoded, choice, batches)
+    last = complete and functools.partial(_completed, complete, choice)
+    return list(map(Unfinished, data, [last] * batches, keys, probabilities, log_weights, tables))
 
 
 def only_draw(drawn: Drawn, choice: Choice) -> Any:
     """Its data, without a batch axis."""
     values, fields = _decoded(drawn, 1), drawn.schema.fields
     for (name, number), [batch] in values.items():
-        values[name, number] = (
-            batch[0, ...].copy() if number is None else fields[number].only(batch)
-        )
-    return nested(values, choice)
+        value = batch[0, ...].copy() if number is None else fields[number].only(batch)
+        values[name, number] = [value]
+    return _nested(values, choice, 1)[0]
 
 
-def nested(values: Values, choice: Choice) -> Any:
+def _completed(complete: Complete, choice: Choice, values: Values) -> Any:
+    return _nested({label: [each] for label, each in complete(values, choice).items()}, choice, 1)[
+        0
+    ]
+
+
+def _nested(values: Values, choice: Choice, batches: int) -> list[Any]:
+    """The data of each batch, from values with a first axis for the batches."""
     data: dict[str, Any] = {}
-    for name in dict.fromkeys([*choice.fieldless, *(name for name, _ in values)]):
-        if name in choice.nests:
-            data[name] = unflatten(choice.nests[name], map(values.__getitem__, choice.leaves[name]))
-        elif "." in name:  # a computed output with a key of its own, such as "mask.action"
+    keyed: dict[str, dict[str, Any]] = {}  # computed outputs with names such as "mask.action"
+    for name, number in [*((name, 0) for name in choice.fieldless), *values]:
+        if number is None and "." in name:
             outer, _, inner = name.partition(".")
-            data.setdefault(outer, {})[inner] = values[name, None]
-        else:
-            data[name] = values[name, None]
-    return data if choice.schema.episodic else data["item"]
+            keyed.setdefault(outer, {})[inner] = values[name, None]
+        elif not isinstance(nest := choice.nests.get(name), Branch):
+            data[name] = values[name, number]
+        elif name not in data:
+            leaves = [values[label] for label in choice.leaves[name]]
+            data[name] = [unflatten(nest, (each[n] for each in leaves)) for n in range(batches)]
+    data |= {name: _apart(each) for name, each in keyed.items()}
+    return _apart(data) if choice.schema.episodic else list(data["item"])
+
+
+def _apart(values: dict[Any, Any]) -> list[dict[Any, Any]]:
+    """A dict for each batch. Indexing is quicker than iterating over an array."""
+    count = len(next(iter(values.values())))
+    return [{key: each[n] for key, each in values.items()} for n in range(count)]
 
 
 def _least(probabilities: Array, mix: Mix | None) -> Array:
@@ -100,8 +115,12 @@ def _least(probabilities: Array, mix: Mix | None) -> Array:
     if mix is None:
         least: Array = np.minimum.reduce(probabilities, 1, keepdims=True)
         return least
-    each = [np.where(mix.sources == n, probabilities, np.inf).min(1) for n in range(len(mix.names))]
-    return np.take_along_axis(np.transpose(each), mix.sources, 1)
+    least = probabilities
+    for number in range(len(mix.names)):
+        is_own = mix.sources == number
+        lowest = np.minimum.reduce(np.where(is_own, probabilities, np.inf), 1, keepdims=True)
+        least = np.where(is_own, lowest, least)
+    return least
 
 
 def _decoded(drawn: Drawn, batches: int) -> Values:
