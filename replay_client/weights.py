@@ -89,7 +89,7 @@ def fetch(cluster: Cluster, newer_than: int, deadline: Deadline) -> tuple[int, A
         reason = f"no weights{above} have been published"
         deadline.check(reason)  # a poll ends here, having started no wait
         request = pb.AwaitWeightsRequest(newer_than=newer_than)
-        cluster.wait_for_any("AwaitWeights", dict.fromkeys(versions, request), reason, deadline)
+        cluster.wait_for_any("AwaitWeights", [(n, request) for n in versions], reason, deadline)
 
 
 def _ask_versions(cluster: Cluster, deadline: Deadline) -> dict[int, pb.AwaitWeightsResponse]:

@@ -89,17 +89,20 @@ def _completed(complete: Complete, choice: Choice, values: Values) -> Any:
 
 def _nested(values: Values, choice: Choice, batches: int) -> list[Any]:
     """The data of each batch, from values with a first axis for the batches."""
-    data: dict[str, Any] = {}
-    keyed: dict[str, dict[str, Any]] = {}  # computed outputs with names such as "mask.action"
-    for name, number in [*((name, 0) for name in choice.fieldless), *values]:
-        if number is None and "." in name:
-            outer, _, inner = name.partition(".")
-            keyed.setdefault(outer, {})[inner] = values[name, None]
-        elif not isinstance(nest := choice.nests.get(name), Branch):
-            data[name] = values[name, number]
-        elif name not in data:
-            leaves = [values[label] for label in choice.leaves[name]]
+    data: dict[str, Any] = {}  # Programs rely on the order of its keys.
+    for name, nest in choice.nests.items():
+        leaves = [values[label] for label in choice.leaves[name]]
+        if isinstance(nest, Branch):
             data[name] = [unflatten(nest, (each[n] for each in leaves)) for n in range(batches)]
+        else:
+            [data[name]] = leaves
+    keyed: dict[str, dict[str, Any]] = {}  # computed outputs with names such as "mask.action"
+    for name in [name for name, number in values if number is None]:
+        outer, dot, inner = name.partition(".")
+        if dot:
+            keyed.setdefault(outer, {})[inner] = values[name, None]
+        else:
+            data[name] = values[name, None]
     data |= {name: _apart(each) for name, each in keyed.items()}
     return _apart(data) if choice.schema.episodic else list(data["item"])
 

@@ -19,7 +19,7 @@ def last_item(cluster: Cluster, table: str, deadline: Deadline) -> Any:
         if found := [reply for reply in replies.values() if reply.HasField("drawn")]:
             break
         versions = {index: reply.version for index, reply in replies.items()}
-        cluster.wait_for_change(table, versions, empty, deadline)
+        cluster.wait_for_change({table: versions}, empty, deadline)
     # A sender's requests reach the shards in any order, so its own count says which step is last.
     sender = max(found, key=lambda reply: reply.time).writer
     last = max((r for r in found if r.writer == sender), key=lambda r: (r.tally, r.time))

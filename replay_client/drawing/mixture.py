@@ -10,7 +10,7 @@ import numpy as np
 from replay_client.drawing.asking import together
 from replay_client.drawing.assemble import Mix, Round, Unfinished, assemble
 from replay_client.drawing.renumbering import renumberings
-from replay_client.drawing.sampler import Sampler
+from replay_client.drawing.sampler import Sampler, wait_until_ready
 from replay_client.session.deadline import Deadline
 from replay_common import limits
 from replay_common.arrays import Array
@@ -54,8 +54,8 @@ class Mixture:
 
     def draw(self, batches: int, deadline: Deadline) -> list[Unfinished]:
         # Wait and refuse first, so that no table counts draws that the learner never gets.
-        unsure = (s for s in self._samplers if self._has_ratio or not s.link.has_been_ready)
-        together(*(each.wait_until_ready(deadline) for each in unsure))
+        if self._has_ratio or not all(link.has_been_ready for link in self.links):
+            wait_until_ready(self._samplers, deadline)
         choices = tuple(each.choice(deadline) for each in self._samplers)
         renumbering = renumberings(self._names, choices)
 

@@ -93,10 +93,18 @@ class SampleLink(TableLink):
         for response in responses.values():
             if response.HasField("refusal"):
                 raise refusal_error(response.refusal)
-            if response.warning and response.warning not in self._warned:
-                self._warned.add(response.warning)
-                log.warning("%s", response.warning)
+            self._warn(response.warning)
         return responses
+
+    def _confirmed(self, response: pb.SampleResponse) -> None:
+        if response.HasField("refusal"):
+            self._refused(response.refusal)
+        self._warn(response.warning)
+
+    def _warn(self, warning: str) -> None:
+        if warning and warning not in self._warned:
+            self._warned.add(warning)
+            log.warning("%s", warning)
 
     def _send(
         self, draws: dict[int, bytes], answers: _Answers | None, closing: bool = False
@@ -129,7 +137,7 @@ class SampleLink(TableLink):
                 message = pb.SampleRequest()
                 write_updates(message.updates, *piece)
                 payload = message.SerializeToString()
-                yield index, Request(payload, payload, len(piece[0]))
+                yield index, Request(payload, payload, len(piece[0]), self._confirmed)
 
     def tick(self) -> bool:
         if time.monotonic() - self._updates_since > _UPDATE_LINGER:

@@ -1,8 +1,11 @@
 """Draws from many shards as if from one table."""
 
+import contextlib
 import functools
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +31,14 @@ _KEY_AND_PROBABILITY = 16  # bytes for each draw
 _SLEEP_SHARE, _LONGEST_SLEEP = 0.02, 0.02
 
 Statuses = dict[int, pb.Status]
+
+
+class Look(NamedTuple):
+    """What the shards last said of a table."""
+
+    link: SampleLink
+    statuses: Statuses
+    shortfall: Shortfall | None
 
 
 @dataclass
@@ -81,7 +92,7 @@ class Sampler:
                 statuses = {index: response.status for index, response in responses.items()}
             if statuses and (shortfall := self._shortfall(statuses)):
                 if fresh:
-                    self._wait(statuses, shortfall, deadline)
+                    _wait([Look(self.link, statuses, shortfall)], shortfall, deadline)
             elif not one_shard and (
                 drawn := (yield from self._split(statuses, live, size, most, deadline))
             ):
@@ -90,22 +101,29 @@ class Sampler:
                 deadline.check("the shards keep changing under this draw", answer_due=True)
             statuses = {}
 
-    def wait_until_ready(self, deadline: Deadline) -> Asking[None]:
-        """Until a batch could be drawn."""
+    def look(self, deadline: Deadline) -> Asking[Look]:
+        """Whether a batch could be drawn now."""
         while True:
             counts = dict.fromkeys(self._live(deadline), 0)
-            responses = yield from self._ask(counts, deadline, admitted=True)
+            with self._naming_the_table():
+                responses = yield from self._ask(counts, deadline, admitted=True)
             if statuses := {index: response.status for index, response in responses.items()}:
-                if (shortfall := self._shortfall(statuses)) is None:
-                    self.link.has_been_ready = True
-                    return
-                self._wait(statuses, shortfall, deadline)
+                return Look(self.link, statuses, self._shortfall(statuses))
 
     def choice(self, deadline: Deadline) -> Choice:
         """What the next draw will have, once the table has a schema."""
         while not (schema := self.link.schema(deadline)):
-            together(self.wait_until_ready(deadline))
-        return self._choice_for(schema)
+            wait_until_ready([self], deadline)
+        with self._naming_the_table():
+            return self._choice_for(schema)
+
+    @contextlib.contextmanager
+    def _naming_the_table(self) -> Iterator[None]:
+        """A mixture has several."""
+        try:
+            yield
+        except InvalidInputError as error:
+            raise InvalidInputError(f"drawing from {self.link.table!r}: {error}") from None
 
     def _choice_for(self, schema: Schema) -> Choice:
         return choose(resolve_view(self.link.spec, self.view, schema), schema, self.fields)
@@ -221,6 +239,8 @@ class Sampler:
         reason = short.reason
         if short.lacks_data and self.newest and size >= spec.min_size:
             reason += f", among the newest {self.newest:,}"
+            if spec.shards > 1:
+                reason += f", of which a shard has {spec.share(0, self.newest):,}"
         full = [index for index, status in statuses.items() if status.full]
         if short.lacks_data and full:
             reason += (
@@ -233,8 +253,31 @@ class Sampler:
         reason += "".join(f"; {shard} is down" for shard in down[:MOST_NAMED])
         return Shortfall(reason, short.lacks_data)
 
-    def _wait(self, statuses: Statuses, shortfall: Shortfall, deadline: Deadline) -> None:
-        versions = {index: status.version for index, status in statuses.items()}
-        self._cluster.wait_for_change(self.link.table, versions, shortfall, deadline)
-        if shortfall.lacks_data:
-            time.sleep(min(deadline.waited * _SLEEP_SHARE, _LONGEST_SLEEP))
+
+def wait_until_ready(samplers: list[Sampler], deadline: Deadline) -> None:
+    """Until each could draw a batch."""
+    while True:
+        looks = together(*(each.look(deadline) for each in samplers))
+        if not (shortfalls := [look.shortfall for look in looks if look.shortfall]):
+            break
+        worst = max(shortfalls, key=lambda each: each.lacks_data)
+        # The actor that must bring the missing steps may be held by another table's ratio. A wait
+        # for data on that table too lets it go on.
+        watched = [
+            look
+            for look in looks
+            if look.shortfall is worst or (worst.lacks_data and look.link.spec.ratio)
+        ]
+        _wait(watched, worst, deadline)
+    for each in samplers:
+        each.link.has_been_ready = True
+
+
+def _wait(looks: list[Look], shortfall: Shortfall, deadline: Deadline) -> None:
+    versions = {
+        look.link.table: {index: status.version for index, status in look.statuses.items()}
+        for look in looks
+    }
+    looks[0].link.cluster.wait_for_change(versions, shortfall, deadline)
+    if shortfall.lacks_data:
+        time.sleep(min(deadline.waited * _SLEEP_SHARE, _LONGEST_SLEEP))

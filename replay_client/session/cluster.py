@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from typing import Any
 
@@ -65,26 +65,25 @@ class Cluster:
         return replies
 
     def wait_for_change(
-        self, table: str, versions: dict[int, int], shortfall: Shortfall, deadline: Deadline
+        self, versions: dict[str, dict[int, int]], shortfall: Shortfall, deadline: Deadline
     ) -> None:
-        """Until one of these shards has a later version of the table, or a shard comes or goes."""
+        """Until a shard has a later version of one of these tables, or a shard comes or goes."""
         reason, lacks_data = shortfall.reason, shortfall.lacks_data
-        requests = {
-            index: pb.WaitRequest(
-                table=table, version=version, lacks_data=lacks_data, reason=reason
-            )
-            for index, version in versions.items()
-        }
+        requests = [
+            (index, pb.WaitRequest(table=name, version=each, lacks_data=lacks_data, reason=reason))
+            for name, by_shard in versions.items()
+            for index, each in by_shard.items()
+        ]
         self.wait_for_any("Wait", requests, reason, deadline)
 
     def wait_for_any(
-        self, method: str, requests: dict[int, Any], reason: str, deadline: Deadline
+        self, method: str, requests: Iterable[tuple[int, Any]], reason: str, deadline: Deadline
     ) -> None:
         """Until one of these long calls ends, for whatever cause, or a shard comes or goes."""
 
         def call_and_wait() -> None:
             live = self.live
-            calls = [self.shards[n].connection.call(method, each) for n, each in requests.items()]
+            calls = [self.shards[n].connection.call(method, each) for n, each in requests]
             try:
                 deadline.check(reason)
                 while (

@@ -8,7 +8,7 @@ from typing import Any
 from replay_common import limits
 from replay_common.drawn import Label
 from replay_common.errors import InvalidInputError
-from replay_common.nests import Nest, fields_of, pruned
+from replay_common.nests import Nest, pruned
 from replay_common.paths import check_paths, dotted, is_named
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
@@ -58,11 +58,6 @@ class Choice:
             name: list(only(dict.fromkeys((name, n) for n in numbers[parts[name]]), self.labels))
             for name in self.nests
         }
-
-    @functools.cached_property
-    def fieldless(self) -> list[str]:
-        """The keys, such as one for `extras={}`, that have no output and are there all the same."""
-        return [name for name, nest in self.nests.items() if not any(fields_of(nest))]
 
     @functools.cached_property
     def step(self) -> StepBytes:

@@ -63,10 +63,7 @@ class Goals(View):
     def needs(self, labels: frozenset[Label], schema: Schema) -> frozenset[Label]:
         achieved, desired = (goal.numbers.values() for goal in find_goals(self, schema))
         is_judged = any(name in JUDGED for name, _ in labels)
-        needed = {
-            *labels,
-            ("terminated", None),
-        }  # which shows the batch's size, if nothing else does
+        needed = {*labels, ("terminated", None)}  # That shows the batch's size.
         if is_judged or any(number in desired for _, number in labels):
             needed |= {("goal", number) for number in achieved}
         if is_judged:
@@ -105,7 +102,11 @@ def find_goals(view: Goals, schema: Schema) -> tuple[Goal, Goal]:
 
 def _goal(option: str, path: str, schema: Schema) -> Goal:
     paths = [dotted(field.path).partition(".")[2] for field in fields_of(schema.parts["obs"])]
-    check_paths(f"hindsight: {option}, inside an observation", [path], list(filter(None, paths)))
+    if not any(paths):
+        raise InvalidInputError(
+            "hindsight needs observations that are dicts, with an achieved and a desired goal"
+        )
+    check_paths(f"hindsight: {option}, inside an observation", [path], paths)
     numbers = {each.removeprefix(path): n for n, each in enumerate(paths) if is_named(each, [path])}
     nest = pruned(schema.parts["obs"], (is_named(each, [path]) for each in paths))
     assert nest is not None

@@ -1,5 +1,6 @@
 """The learner's half of hindsight: some rows get the goals that shards drew, and new rewards."""
 
+import copy
 import math
 from typing import Any, cast
 
@@ -13,7 +14,7 @@ from replay_common.ragged import Ragged
 from replay_common.schema import Schema
 from replay_common.views.choice import Choice, only
 from replay_common.views.goals import JUDGED, Goals, find_goals
-from replay_common.views.hindsight import Hindsight
+from replay_common.views.hindsight import Hindsight, Judge
 
 _ROUNDING = 1e-9  # so that 0.29 of 100 rows is 29
 
@@ -39,15 +40,20 @@ def relabel(
             data[label] = _replaced(data[label], rows, goals[path], stacked)
     if len(rows) and any(name in JUDGED for name, _ in data):
         last_frames = (rows, -1) if stacked else rows
-        reached = (values["next_obs", number][last_frames] for number in achieved.numbers.values())
-        arguments = (
-            unflatten(achieved.nest, reached),
-            unflatten(desired.nest, (goals[path] for path in desired.numbers)),
-            _extras(values, schema, rows),
-        )
-        new = _rewards(hindsight.reward(*arguments), schema, len(rows))
+
+        def call(judge: Judge) -> Any:
+            """Each function gets copies, which it may change."""
+            reached = (values["next_obs", n][last_frames] for n in achieved.numbers.values())
+            wanted = (copy.deepcopy(goals[path]) for path in desired.numbers)
+            arguments = unflatten(achieved.nest, reached), unflatten(desired.nest, wanted)
+            try:
+                return judge(*arguments, _extras(values, schema, rows))
+            except StopIteration as error:  # which would quietly end a loop over batches
+                raise RuntimeError("a function of hindsight raised StopIteration") from error
+
+        new = _rewards(call(hindsight.reward), schema, len(rows))
         if hindsight.terminated is not None:
-            new |= _endings(hindsight.terminated(*arguments), view.gamma, len(rows))
+            new |= _endings(call(hindsight.terminated), view.gamma, len(rows))
         for label in new.keys() & data.keys():
             data[label][rows] = new[label]
     return data

@@ -44,6 +44,8 @@ class TableReader:
 
     def episode_starts(self, count: int, length: int) -> Array | None:
         starts: Array | None = self._store.episode_starts(count, length, self.rng, self._oldest)
+        if starts is None and self._oldest > self._store.ring.tail:  # an older one beats none
+            starts = self._store.episode_starts(count, length, self.rng, 0)
         return starts
 
     def __getattr__(self, name: str) -> Any:

@@ -31,6 +31,7 @@ __all__ = ["HerReplayBuffer", "ReplayBuffer"]
 _HINDSIGHT_OPTIONS = {"n_sampled_goal", "goal_selection_strategy", "copy_info_dict", "env"}
 _GOALS = "achieved_goal", "desired_goal"
 _INFO, _START = TextField("extras['info']"), Field("extras['start']", "int64", ())
+_REDRAW_BYTES, _DRAW_OVERHEAD = 8 * limits.MIB, 256  # in one draw; and for each of its rows
 _NO_EPISODE = (
     "Unable to sample before the end of the first episode, since hindsight draws only from "
     "episodes that have ended and are still held. Make learning_starts and buffer_size larger "
@@ -274,23 +275,30 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[overri
         A table keeps the other steps, so on the buffer's own server those rows are drawn again.
         """
         batch_size = limits.whole_number("batch_size", batch_size, 1)
-        drawn, missing = None, np.ones(batch_size, bool)
-        while missing.any():
+        relabelled = int(self.her_ratio * batch_size)  # rounded as the original rounds it
+        missing = {False: batch_size - relabelled, True: relabelled}
+        found: dict[bool, list[Any]] = {False: [], True: []}
+        size, most = batch_size, _REDRAW_BYTES // (self._schema.row_bytes + _DRAW_OVERHEAD)
+        while any(missing.values()):
             oldest = max(self._adds - self.buffer_size, 0)
             if self._address is None and self._latest_start < oldest and not self._closed:
                 raise RuntimeError(_NO_EPISODE)
-            data = self._relabelled(batch_size)
-            # The relabelled rows go last, so that a row is of the same kind in every draw.
-            order = np.argsort(data["relabelled"], kind="stable")
-            drawn = _filled(drawn, missing, data, order)
-            missing &= data["extras"]["start"][order] < oldest if self._address is None else False
-        return self._one_step_samples(drawn, scaled)
+            data = self._relabelled(size, relabelled / batch_size)
+            whole = data["extras"]["start"] >= oldest if self._address is None else True
+            for kind in missing:
+                rows = np.flatnonzero(whole & (data["relabelled"] == kind))[: missing[kind]]
+                found[kind].append(_rows_of(data, rows))
+                missing[kind] -= len(rows)
+            size = max(min(2 * size, most), batch_size)  # since nearly all rows may be refused
+        if relabelled:  # they go last, and are judged in one call, as in the original
+            judged = _joined(found[True])
+            found[True] = [judged | {"reward": self._rewards(judged)}]
+        return self._one_step_samples(_joined(found[False] + found[True]), scaled)
 
-    def _relabelled(self, batch_size: int) -> Any:
+    def _relabelled(self, batch_size: int, ratio: float) -> Any:
         """Waits for a busy server or for the table's ratio, but not for an episode to end."""
         strategy: Any = _strategy(self.goal_selection_strategy).name.lower()
-        ratio = int(self.her_ratio * batch_size) / batch_size  # rounded as the original rounds it
-        view = Transitions(hindsight=Hindsight(self._rewards, strategy=strategy, ratio=ratio))
+        view = Transitions(hindsight=Hindsight(_not_judged_yet, strategy=strategy, ratio=ratio))
         learner, timeout = self._flushed().learner, 0
         while True:
             try:
@@ -301,16 +309,17 @@ class HerReplayBuffer(ReplayBuffer, her.HerReplayBuffer):  # type: ignore[overri
                     raise RuntimeError(f"{_NO_EPISODE} ({error})") from None
                 timeout = 2 * timeout + 1
 
-    def _rewards(self, achieved: Array, desired: Array, extras: Any) -> Array:
+    def _rewards(self, data: Any) -> Array:
         if self.env is None:
             raise InvalidInputError(
                 "a HerReplayBuffer needs an environment for compute_reward: call set_env first"
             )
         goal = _check_goals(self._obs)
+        achieved, desired = (data["next_obs"][key] for key in _GOALS)
         goals = (_spaces.as_sampled(goal, each) for each in (achieved, desired))
         infos: Any = [{} for _ in achieved]
         if self.copy_info_dict:
-            infos = _infos.from_texts(extras["info"])
+            infos = _infos.from_texts(data["extras"]["info"])
         [rewards] = self.env.env_method("compute_reward", *goals, infos, indices=[0])
         return np.asarray(rewards, np.float32).reshape(-1)
 
@@ -340,11 +349,17 @@ def _strategy(given: Any) -> her.GoalSelectionStrategy:
     return strategy
 
 
-def _filled(into: Any, rows: Array, source: Any, order: Array) -> Any:
-    """`source` in this order, or if there is an earlier result, that with these rows replaced."""
-    if isinstance(source, dict):
-        return {k: _filled(into and into[k], rows, v, order) for k, v in source.items()}
-    if into is None:
-        return source[order]
-    into[rows] = source[order[rows]]
-    return into
+def _not_judged_yet(achieved: Array, desired: Array, extras: Any) -> Array:
+    return np.zeros(len(achieved))
+
+
+def _rows_of(data: Any, rows: Array) -> Any:
+    if isinstance(data, dict):
+        return {key: _rows_of(each, rows) for key, each in data.items()}
+    return data[rows]
+
+
+def _joined(parts: list[Any]) -> Any:
+    if isinstance(parts[0], dict):
+        return {key: _joined([each[key] for each in parts]) for key in parts[0]}
+    return np.concatenate(parts)

@@ -446,3 +446,15 @@ def test_a_released_client_is_told_that_a_queue_is_one(old, table):
     for call in "actor.insert(table, 1)", "learner.sample(table, 1)", "learner.last(table)":
         old.assert_raises(call, "InvalidInputError", table, "is a queue")
     assert old.get("learner.info(table).size") == 0
+
+
+def test_the_keys_of_a_batchs_data_keep_their_order(old, table, actor, learner):
+    steps = {"action": np.arange(3), "reward": np.ones(3), "extras": {"z": np.ones(3)}}
+    flags = {"terminated": np.arange(3) == 2, "truncated": np.zeros(3, bool)}
+    actor.insert_episode(table, {"obs": np.arange(4), **steps, **flags})
+    actor.flush()
+    for view in "Transitions()", "Sequences(2, pad=True)", "Episodes()", "Episodes(packed=True)":
+        assert list(learner.sample(table, 2, view=eval(view)).data) == list(
+            old.sample(2, view)["data"]
+        )
+    assert list(learner.last(table)) == old.get("list(learner.last(table))")

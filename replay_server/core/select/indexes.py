@@ -55,7 +55,8 @@ class Index:
     def __init__(self, ring: Ring, urn: WholeUrn) -> None:
         self._ring, self.urn = ring, urn
         self._start = self._stop = ring.tail  # the positions that it has judged as held
-        self._pass, self._is_chasing = _Pass(0, 0, 0, 0), False
+        self._pass = _Pass(0, 0, 0, 0)
+        self._is_chasing = False  # its last slice left it behind the table
 
     @property
     def ready(self) -> bool:

@@ -149,6 +149,26 @@ def test_the_functions_are_called_once_a_batch_in_the_callers_thread(
     assert calls == [((rows,), (rows,), {}, threading.current_thread())] * (10 if rows else 0)
 
 
+def test_a_function_may_change_its_arguments_and_cannot_end_the_batches(actor, learner, table):
+    def spoil(achieved, desired, extras):
+        achieved -= 7
+        desired += 7
+        return np.zeros(len(achieved))
+
+    insert(actor, table, with_goals(0, 1))
+    view = hindsight(spoil, ratio=1, terminated=lambda achieved, desired, _: achieved == desired)
+    assert learner.sample(table, 4, view=view).data["terminated"].all()
+    with raises_naming(RuntimeError, "StopIteration"):
+        next(learner.batches(table, 4, view=hindsight(lambda *_: next(iter([])))))
+
+
+def test_a_stream_goes_on_from_an_older_start_if_none_is_among_the_newest(actor, learner, table):
+    insert(actor, table, episode(0, 10))
+    data = learner.sample(table, 20, view=Streams(8), newest=3).data
+    assert data["is_first"].sum() == 20
+    assert not data["obs"][data["is_first"]].any()
+
+
 def test_hindsight_waits_for_an_episode_to_end(actor, learner, table):
     writer = actor.writer(table)
     writer.reset({"achieved_goal": 0, "desired_goal": -1})

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import numpy as np
@@ -33,7 +34,7 @@ SETTINGS = {
     "slow to fill": {"min_size": 3},
     "queue": {"kind": "queue"},
 }
-SPARE = {"plain": 50, "prioritized": 6, "ratio": 4, "slow to fill": 2}  # or else one table
+SPARE = {"plain": 50, "prioritized": 6, "ratio": 5, "slow to fill": 2}  # or else one table
 
 
 @pytest.fixture(scope="module")
@@ -276,6 +277,26 @@ def test_a_ratio_holds_and_no_table_counts_a_batch_that_timed_out(new, actor, le
     assert [learner.info(name).sampled for name in names] == [drawn, drawn]
     actor.insert_batch(names[0], np.arange(4))
     assert len(draw(learner, "batches", shares, 4, 2)) == 2
+
+
+def test_a_wait_for_one_tables_data_frees_the_actor_from_anothers_ratio(new, actor, learner):
+    online, wins = new(sort="ratio"), new()
+
+    def act():
+        for number in range(30):
+            actor.insert(online, number)
+            actor.flush(PATIENCE)
+        actor.insert(wins, 99)
+
+    acting = ThreadPoolExecutor(1).submit(act)
+    assert learner.sample({online: 1, wins: 1}, 2, timeout=PATIENCE).data[1] == 99
+    acting.result()
+
+
+def test_a_path_that_one_table_lacks_names_that_table(new, learner):
+    has, lacks = new({"x": np.arange(3), "y": np.arange(3)}), new({"x": np.arange(3)})
+    with raises_naming(InvalidInputError, lacks, "'y' names no field"):
+        learner.sample({has: 1, lacks: 1}, 2, fields=["y"])
 
 
 def test_a_ratio_is_not_spent_while_a_view_has_nothing_in_another_table(new, actor, learner):

@@ -96,7 +96,7 @@ def test_plain_items_have_none_of_these_views(actor, learner, table):
 @pytest.mark.parametrize("obs", [np.zeros(3), {}], ids=["an array", "empty"])
 def test_hindsight_needs_an_observation_with_parts(actor, learner, table, obs):
     insert(actor, table, episode(0, 2) | {"obs": obs})
-    with raises_naming(InvalidInputError, "achieved_goal", "inside an observation", "none to name"):
+    with raises_naming(InvalidInputError, "hindsight", "dicts", "desired goal"):
         learner.sample(table, 1, view=hindsight())
 
 

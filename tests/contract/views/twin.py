@@ -147,7 +147,8 @@ class Twin:
     def starts(self, shard, ahead, newest):
         """The episodes that a stream may go on with, by their first ids."""
         starts = self.chances(ahead=ahead, newest=newest)
-        return {id_ for id_ in starts if id_ % 100 == 0 and self.episodes[id_].shard == shard}
+        fit = {id_ for id_ in starts if id_ % 100 == 0 and self.episodes[id_].shard == shard}
+        return self.starts(shard, ahead, None) if newest and not fit else fit
 
     def flags(self, id_):
         """On reaching this observation."""

@@ -3,16 +3,17 @@
 Every stored value is a function of one number, its id, and id 0 gives zeros. Step n of an episode
 acts on the observation `base + n`. So the twin deals in ids alone, and any mix-up shows. Writing
 back gives a part of a step another id.
+
+The released client imports this module too, so it must load without the later views.
 """
 
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from replay_client import Episodes, Offsets, Streams, Transitions
+from replay_client import Episodes, Transitions
 from replay_common.arrays import as_objects
 from replay_common.pictures import PictureField
-from replay_common.views.goals import Goals
 
 TERMINATED, TRUNCATED = 1, 2
 EPISODE_IDS = 10_000  # between one base and the next
@@ -76,6 +77,8 @@ def achieved(seen, width):
 
 
 def goals(strategy, width, depth=1):
+    from replay_common.views.goals import Goals
+
     return Goals(0.5, depth, strategy, "frame.tokens" if width == VARIED else "frame", "goal")
 
 
@@ -125,16 +128,16 @@ class Episode:
 def can_draw(view, episode, number):
     if isinstance(view, Episodes):
         return number == 0 and episode.first == 0 and episode.ending != 0
-    if isinstance(view, Goals):
+    if view.name == "goals":
         return episode.ending != 0 and can_draw(_plain(view), episode, number)
-    if isinstance(view, Offsets):
+    if view.name == "offsets":
         return all(
             episode.first <= max(number + offset, 0)
             and (episode.ending or number + offset - path.startswith("obs") < episode.length)
             for path, offsets in view.paths
             for offset in np.ravel(offsets)
         )
-    if isinstance(view, Streams):
+    if view.name == "streams":
         has_reward = number == 0 or number > episode.first
         return has_reward and (episode.ending != 0 or number + view.length <= episode.length)
     if isinstance(view, Transitions):
@@ -153,9 +156,9 @@ def expected_data(view, draws, width):
     """What `batch.data` must be for these (episode, step number) pairs."""
     if isinstance(view, Transitions):
         return _transitions(view, draws, width)
-    if isinstance(view, Goals):  # without the goals, which are picked by lot
+    if view.name == "goals":  # without the goals, which are picked by lot
         return _transitions(_plain(view), draws, width)
-    if isinstance(view, Offsets):
+    if view.name == "offsets":
         return _offsets(view, draws, width)
     if not isinstance(view, Episodes):
         windows = [(each, range(n - view.past, n + view.length)) for each, n in draws]

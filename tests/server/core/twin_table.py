@@ -68,7 +68,8 @@ class TwinTable:
     def stream_starts(self, view, newest):
         """The episodes that a window may go on with."""
         firsts = [row.episode for p in self.among(newest) if (row := self.rows[p]).number == 0]
-        return [each for each in firsts if each.ending or each.length >= view.length]
+        fit = [each for each in firsts if each.ending or each.length >= view.length]
+        return self.stream_starts(view, 0) if newest and not fit else fit
 
     def masses(self, view, newest=0):
         """By position, of the steps that the view can draw."""

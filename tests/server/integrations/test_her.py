@@ -215,6 +215,28 @@ def test_it_raises_until_an_episode_has_ended(server, table, shared):
         pair.ours.sample(4)
 
 
+def test_few_draws_are_needed_when_nearly_all_steps_have_lost_their_start(monkeypatch):
+    class Judge:
+        calls = 0
+
+        def env_method(self, name, achieved, desired, infos, indices):
+            self.calls += 1
+            return [np.zeros(len(achieved))]
+
+    draws, draw = [], HerReplayBuffer._relabelled
+    monkeypatch.setattr(HerReplayBuffer, "_relabelled", lambda *a: draws.append(a) or draw(*a))
+    box, judge = spaces.Box(-1, 1, (1,)), Judge()
+    space = spaces.Dict(achieved_goal=box, desired_goal=box)
+    obs = dict.fromkeys(space, np.zeros((8, 1), np.float32))
+    with HerReplayBuffer(8 * 90, space, box, judge, "cpu", 8) as buffer:
+        for step in range(1, 102):  # long episodes end at 100, and then one of a single step
+            done = np.arange(8) < {100: 8, 101: 1}.get(step, 0)
+            buffer.add(obs, obs, np.full((8, 1), step, np.float32), np.zeros(8), done, [{}] * 8)
+        assert buffer.sample(64).actions.tolist() == [[101]] * 64
+    assert judge.calls == 1
+    assert len(draws) < 20
+
+
 def test_it_raises_once_every_ended_episode_has_lost_its_start_or_was_reset():
     with Pair(n_envs=1, size=5) as pair:
         pair.play(4 + 2 + 3)

@@ -74,8 +74,9 @@ def test_on_a_full_disk_inserts_are_refused_and_draws_go_on(tmp_path, caplog):
                 actor.flush()
             batch = learner.sample("t", 100)
             learner.update_priorities("t", batch.keys, 1 + 2 * batch.data)
-            assert set(learner.sample("t", 100).probabilities) == {0.25, 0.75}
+            learner.flush()
             assert "memory only" in caplog.text
+            assert set(learner.sample("t", 100).probabilities) == {0.25, 0.75}
         actor.insert("t", 2, priority=4)
         actor.flush()
         eventually(lambda: not any(tmp_path.rglob("journal-0000000000")))  # a snapshot caught up
