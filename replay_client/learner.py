@@ -93,8 +93,10 @@ class Learner(Client[SampleLink]):
         `table` may be a mixture's `batch.tables`.
         """
         keys = checked_keys(keys, one_axis=True)
-        links = [(self._link(name), rows) for name, rows in by_table(table, keys).items()]
-        most = min((link.spec.max_priority for link, _ in links), default=math.inf)
+        links, most = [], math.inf
+        for name, rows in by_table(table, keys).items():
+            links.append((link := self._link(name), rows))
+            most = min(most, link.spec.max_priority)
         magnitudes = checked_priorities(priorities, len(keys), "keys", most)
         for link, rows in links:
             link.update(keys[rows], {None: magnitudes[rows]})

@@ -8,6 +8,15 @@ T = TypeVar("T")
 Asking = Generator[None, None, T]  # It yields after it has sent requests, and before it waits.
 
 
+def alone(asking: Asking[T]) -> T:
+    while True:
+        try:
+            next(asking)
+        except StopIteration as done:
+            result: T = done.value
+            return result
+
+
 def together(*askings: Asking[T]) -> list[T]:
     """Runs them in turns, and returns their results."""
     results: dict[int, T] = {}

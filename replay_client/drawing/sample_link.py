@@ -2,9 +2,10 @@
 
 import functools
 import itertools
+import operator
 import queue
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from replay_common.wire.inserts import write_updates
 
 _REQUEST_BYTES = 2 * limits.MIB  # of updates
 _UPDATE_LINGER = 0.04  # seconds that updates wait for a draw to go with
+_BYTES_OF = operator.attrgetter("nbytes")
 
 Responses = dict[int, pb.SampleResponse]  # by shard
 _Update = tuple[Array, dict[int | None, Array]]  # keys, and values as `write_updates` takes them
@@ -111,9 +113,14 @@ class SampleLink(TableLink):
     ) -> None:
         self._waiting_bytes = 0
         updates: dict[int, list[Request]] = {}
-        for _, alike in itertools.groupby(self._take_unsent(closing), lambda each: each[1].keys()):
-            for index, request in self._update_requests(*_joined(list(alike))):
-                updates.setdefault(index, []).append(request)
+        for update in _merged(self._take_unsent(closing)):
+            for index, part in enumerate(_by_shard(*update, len(self.streams))):
+                for keys, values in _pieces(*part):
+                    message = pb.SampleRequest()
+                    write_updates(message.updates, keys, values)
+                    payload = message.SerializeToString()
+                    request = Request(payload, payload, len(keys), self._confirmed)
+                    updates.setdefault(index, []).append(request)
         for index in updates.keys() | draws.keys():
             *earlier, last = updates.get(index) or [Request(b"", b"", 0)]
             if answers is not None and index in draws:
@@ -122,22 +129,6 @@ class SampleLink(TableLink):
                 last.answer = functools.partial(_deliver, answers, index)
             for request in (*earlier, last):
                 self.streams[index].send(request)
-
-    def _update_requests(
-        self, keys: Array, values: dict[int | None, Array]
-    ) -> Iterator[tuple[int, Request]]:
-        """With the shard that each is for."""
-        bounds = [0, len(keys)]
-        if len(self.streams) > 1:
-            owners = (keys % len(self.streams)).astype(np.uint16)  # small enough for a radix sort
-            keys, values = _part(keys, values, np.argsort(owners, kind="stable"))
-            bounds = [0, *np.cumsum(np.bincount(owners)).tolist()]
-        for index, (start, stop) in enumerate(itertools.pairwise(bounds)):
-            for piece in _pieces(*_part(keys, values, slice(start, stop))):
-                message = pb.SampleRequest()
-                write_updates(message.updates, *piece)
-                payload = message.SerializeToString()
-                yield index, Request(payload, payload, len(piece[0]), self._confirmed)
 
     def tick(self) -> bool:
         if time.monotonic() - self._updates_since > _UPDATE_LINGER:
@@ -151,7 +142,7 @@ class SampleLink(TableLink):
 
 
 def _size(keys: Array, values: dict[int | None, Array]) -> int:
-    return keys.nbytes + sum(each.nbytes for each in values.values())
+    return keys.nbytes + sum(map(_BYTES_OF, values.values()))
 
 
 def _part(keys: Array, values: dict[int | None, Array], rows: slice | Array) -> _Update:
@@ -166,13 +157,25 @@ def _pieces(keys: Array, values: dict[int | None, Array]) -> list[_Update]:
     return [_part(keys, values, slice(n, n + rows)) for n in range(0, len(keys), rows)]
 
 
-def _joined(updates: list[_Update]) -> _Update:
-    if len(updates) == 1:
-        return updates[0]
-    keys, values = zip(*updates, strict=True)
-    return np.concatenate(keys), {
-        n: np.concatenate([each[n] for each in values]) for n in values[0]
-    }
+def _by_shard(keys: Array, values: dict[int | None, Array], shards: int) -> list[_Update]:
+    if shards == 1:
+        return [(keys, values)]
+    owners = (keys % shards).astype(np.uint16)  # small enough for a radix sort
+    keys, values = _part(keys, values, np.argsort(owners, kind="stable"))
+    bounds = [0, *np.cumsum(np.bincount(owners)).tolist()]
+    return [_part(keys, values, slice(*each)) for each in itertools.pairwise(bounds)]
+
+
+def _merged(updates: list[_Update]) -> list[_Update]:
+    """Consecutive updates of the same fields become one."""
+    if len(updates) < 2:
+        return updates
+    merged = []
+    for _, alike in itertools.groupby(updates, lambda each: each[1].keys()):
+        keys, values = zip(*alike, strict=True)
+        columns = {n: np.concatenate([each[n] for each in values]) for n in values[0]}
+        merged.append((np.concatenate(keys), columns))
+    return merged
 
 
 def _wait(stream: Stream, done: Callable[[], bool], deadline: Deadline) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replay_client.drawing.asking import Asking, together
+from replay_client.drawing.asking import Asking, alone, together
 from replay_client.drawing.assemble import Complete, Round, Unfinished, assemble
 from replay_client.drawing.sample_link import Responses, SampleLink
 from replay_client.session.deadline import MOST_NAMED, Deadline
@@ -68,8 +68,7 @@ class Sampler:
 
     def draw(self, most: int, deadline: Deadline) -> list[Unfinished]:
         """From 1 to `most` batches. `most` must come from `round_size`."""
-        [fetched] = together(self.fetch(self.batch_size, most, deadline))
-        return assemble(fetched, self.complete)
+        return assemble(alone(self.fetch(self.batch_size, most, deadline)), self.complete)
 
     def fetch(self, size: int, most: int, deadline: Deadline) -> Asking[Round]:
         """From 1 to `most` times `size` draws.

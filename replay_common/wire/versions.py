@@ -28,6 +28,13 @@ def refuse_unknown_fields(message: Message) -> None:
             refuse_unknown_fields(getattr(message, name))
 
 
+def refuse_unknown_bytes(message: Message, raw: bytes) -> None:
+    """The same for a message that was parsed from `raw`, and quicker if that is small."""
+    message.DiscardUnknownFields()
+    if message.ByteSize() != len(raw):
+        refuse_unknown_fields(message.FromString(raw))
+
+
 @functools.cache
 def _nested(descriptor: Any) -> list[tuple[str, bool]]:
     """The fields that hold messages, and whether each holds a single one.

@@ -252,11 +252,9 @@ class TableShard:
     def drawable(self, index: Index, newest: int = 0) -> Drawable:
         """All that the index can draw, or those among this shard's share of the `newest` steps."""
         ring = self.ring
-        oldest = (
-            max(ring.head - self.spec.share(self.shard, newest), ring.tail) if newest else ring.tail
-        )
-        if oldest == ring.tail:
-            return Drawable(index.urn, oldest)
+        oldest = ring.head - self.spec.share(self.shard, newest) if newest else ring.tail
+        if oldest <= ring.tail:
+            return Drawable(index.urn, ring.tail)
         return Drawable(index.urn.part(list(ring.spans(oldest, ring.head))), oldest)
 
     def draw(

@@ -24,7 +24,12 @@ from replay_common.wire.inserts import (
 )
 from replay_common.wire.schemas import read_schema, write_schema, write_spec
 from replay_common.wire.tensors import write_array
-from replay_common.wire.versions import PROTOCOL, PROTOCOL_KEY, refuse_unknown_fields
+from replay_common.wire.versions import (
+    PROTOCOL,
+    PROTOCOL_KEY,
+    refuse_unknown_bytes,
+    refuse_unknown_fields,
+)
 from replay_server.config import ShardConfig
 from replay_server.monitoring.queues import queue_info
 from replay_server.monitoring.stats import Stats, table_info
@@ -137,7 +142,7 @@ class Handlers:
                 response.spec.CopyFrom(write_spec(served.spec))
             start, drawn = time.perf_counter(), []
             try:
-                refuse_unknown_fields(request)
+                refuse_unknown_bytes(request, raw)
                 if request.HasField("updates"):
                     await self._update(served, request.updates)
                     response.warning = served.changes.trouble
