@@ -21,12 +21,13 @@ pytestmark = [pytest.mark.torch, pytest.mark.timeout(900)]
 
 @pytest.fixture
 def address(request):
-    """A server with the examples' tables, changed as the test's `table` mark says."""
+    """A server with the examples' tables, one of them changed as the `table` mark says."""
     tables = tomllib.loads((ROOT / "examples" / "tables.toml").read_text())["tables"]
     tables = [Table(name, **options) for name, options in tables.items()]
     assert tables == [apex_dqn.TABLE, sac.TABLE, r2d2.TABLE, impala.TABLE, grpo.TABLE]
     if mark := request.node.get_closest_marker("table"):
-        tables = [table.model_copy(update=mark.kwargs) for table in tables]
+        [table] = mark.args
+        tables[tables.index(table)] = table.model_copy(update=mark.kwargs)
     with Server(tables, shards=2) as server:
         yield server.address
 
@@ -44,7 +45,7 @@ def test_apex_learns_to_balance_the_pole():
     assert max(log["return"]) > 50  # random actions get 22
 
 
-@pytest.mark.table(min_size=50, tolerance=128)
+@pytest.mark.table(apex_dqn.TABLE, min_size=50, tolerance=128)
 def test_apex_stores_atari_frames_singly_and_trains_on_stacks(address, learner):
     log = run(apex_dqn, "--atari", "--address", address, "--steps", 400, "--actors", 1)
     assert log["steps"][-1] == 400
@@ -54,7 +55,7 @@ def test_apex_stores_atari_frames_singly_and_trains_on_stacks(address, learner):
     assert (frame.shape, frame.dtype) == ((84, 84), np.uint8)
 
 
-@pytest.mark.table(samples_per_insert=None, alpha=1, epsilon=0)
+@pytest.mark.table(apex_dqn.TABLE, samples_per_insert=None, alpha=1, epsilon=0)
 def test_an_apex_actors_priorities_are_the_errors_that_the_learner_finds(
     address, learner, monkeypatch
 ):
@@ -109,7 +110,7 @@ def test_no_policy_without_memory_gets_far_above_15():
     assert 15 <= earned.max(axis=1).sum() / episodes < 16  # the best, even in hindsight
 
 
-@pytest.mark.table(samples_per_insert=None, min_size=1)
+@pytest.mark.table(r2d2.TABLE, samples_per_insert=None, min_size=1)
 def test_burn_in_from_a_stored_state_gives_the_values_of_the_whole_episode(address, learner):
     network = r2d2.QNetwork()
     learner.publish(network.state_dict())
