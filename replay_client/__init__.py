@@ -1,6 +1,7 @@
 """Clients of replay-server: actors write experience, and learners draw batches of it."""
 
 from replay_client.actor import Actor
+from replay_client.admin import Admin
 from replay_client.batch import Anneal, Batch
 from replay_client.info import ShardInfo, StageInfo, TableInfo
 from replay_client.learner import Learner
@@ -29,6 +30,7 @@ from replay_common.views.transitions import Transitions
 __all__ = [
     "TLS",
     "Actor",
+    "Admin",
     "Anneal",
     "Batch",
     "Episodes",

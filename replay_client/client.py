@@ -1,4 +1,4 @@
-"""What actors and learners have in common."""
+"""What all clients have in common, and what actors and learners add to that."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -24,8 +24,10 @@ from replay_common.views.choice import checked_paths
 Link = TypeVar("Link", bound=TableLink)  # to a table that is no queue
 
 
-class Client(Generic[Link]):
+class Connected(Generic[Link]):
     """Connects at its first call, can be pickled, and is safe to share between threads."""
+
+    _token_variables: tuple[str, ...] = ("REPLAY_TOKEN",)
 
     def __init__(
         self,
@@ -41,7 +43,7 @@ class Client(Generic[Link]):
             raise InvalidInputError(f"tls must be a replay_client.TLS; got {tls!r}")
         self._addresses = parse_addresses(address)
         self._access = Access(
-            check_token(token or os.environ.get("REPLAY_TOKEN") or None),
+            check_token(token or next(filter(None, map(os.getenv, self._token_variables)), None)),
             tls or tls_from_environment(),
             real_number("connect_timeout", connect_timeout, 0),
         )
@@ -71,10 +73,6 @@ class Client(Generic[Link]):
             raise link.spec.wrong_kind()
         return link
 
-    def _queue_to_take_from(self, table: str, deadline: Deadline) -> QueueLink:
-        with not_as_an_end():
-            return self._queue(table, deadline)
-
     def _make_link(self, session: Session, cluster: Cluster, table: str) -> TableLink:
         make = QueueLink if cluster.tables[table].traits.queue else self._new_link
         return make(session, cluster, table)
@@ -84,14 +82,41 @@ class Client(Generic[Link]):
 
     def tables(self) -> list[str]:
         deadline = self._session.deadline()
-        cluster = self._session.cluster(deadline)
-        cluster.refresh(deadline)
-        return list(cluster.tables)
+        return list(self._session.cluster(deadline).refresh(deadline))
 
     def info(self, table: str) -> TableInfo:
         """The table's counters. They include this client's writes once it has flushed."""
         deadline = self._session.deadline()
         return table_info(self._session.cluster(deadline), table, deadline)
+
+    def close(self) -> None:
+        """Truncates open episodes, releases leases, flushes, and disconnects even if that fails."""
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        if kind is None:
+            self.close()
+        else:  # neither hide that error, nor keep a Ctrl-C waiting
+            self._session.close_or_log(BRIEF_FLUSH)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_current"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._current = Session(self._addresses, self._access, self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({','.join(self._addresses)!r})"
+
+
+class Client(Connected[Link]):
+    """An actor or a learner."""
 
     def take(
         self,
@@ -140,27 +165,6 @@ class Client(Generic[Link]):
         """Returns once the shards have confirmed all that this client has written."""
         self._session.flush(self._session.deadline(timeout))
 
-    def close(self) -> None:
-        """Truncates open episodes, releases leases, flushes, and disconnects even if that fails."""
-        self._session.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
-    ) -> None:
-        if kind is None:
-            self.close()
-        else:  # neither hide that error, nor keep a Ctrl-C waiting
-            self._session.close_or_log(BRIEF_FLUSH)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_current"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._current = Session(self._addresses, self._access, self)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({','.join(self._addresses)!r})"
+    def _queue_to_take_from(self, table: str, deadline: Deadline) -> QueueLink:
+        with not_as_an_end():
+            return self._queue(table, deadline)

@@ -26,6 +26,8 @@ class _Counters:
     """
     waiting: tuple[str, ...]
     """Who is waiting, and why."""
+    deleted: int = 0
+    """Steps that an admin deleted, or rows of a queue. They don't count as evicted."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +78,9 @@ _OF_A_STAGE = [each.name for each in dataclasses.fields(StageInfo)]
 def table_info(cluster: Cluster, table: str, deadline: Deadline) -> TableInfo:
     spec = cluster.table(table, deadline)
     replies = cluster.ask("Info", pb.InfoRequest(table=table), deadline)
-    shards = []
+    for reply in replies.values():
+        cluster.update_spec(reply.spec)
+    spec, shards = cluster.tables[spec.name], []
     for shard in cluster.shards:
         reply = replies.get(shard.index) or pb.InfoResponse(capacity=spec.share(shard.index))
         shards.append(

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_client.client import Client
+from replay_client.client import Connected
 from replay_client.session.cluster import Cluster
 from replay_client.session.interrupts import off_main_thread
 from replay_client.session.stream import refusal_error
@@ -36,9 +36,11 @@ _UNPACKED_BYTES = 8 * MIB
 @dataclass(frozen=True)
 class Page:
     schema: Schema
-    start: int  # the first step's position; above what was asked if some were evicted
+    start: int  # a position; above what was asked if some steps were evicted
     steps: Steps
-    end: int  # the position before which the last page will stop
+    stop: int  # the position at which the next page starts
+    end: int  # the one before which the last page will stop
+    held: int  # how many steps the shard has
 
     @property
     def nbytes(self) -> int:
@@ -56,11 +58,12 @@ class Page:
         return [field.decode(rows, (len(rows),)) for field, rows in both]
 
 
-def read_pages(client: Client[Any], table: str, shard: int, start: int = 0) -> Iterator[Page]:
+def read_pages(client: Connected[Any], table: str, shard: int, start: int = 0) -> Iterator[Page]:
     """One shard's steps from position `start` on, as far as they had arrived at the first page."""
     session = client._session
     cluster = session.cluster(session.deadline())
-    plain = dataclasses.replace(table_spec(client, table), compression="none")
+    spec = cluster.table(table, session.deadline())
+    plain = dataclasses.replace(spec, compression="none")
     request = pb.ReadRequest(table=table, start=start)
     while True:
         reply = cluster.ask("Read", request, session.deadline(), [cluster.shards[shard]])[shard]
@@ -76,10 +79,13 @@ def read_pages(client: Client[Any], table: str, shard: int, start: int = 0) -> I
         if steps.runs is not None:
             steps.runs["sender"] = read_vector(reply.writers, "uint64", "writers", len(steps.runs))
         request.start, request.stop = reply.stop, request.stop or reply.inserted
-        yield Page(schema, reply.start, steps, request.stop)
+        held = reply.size or reply.inserted - reply.start  # A shard before version 3 doesn't say.
+        yield Page(schema, reply.start, steps, reply.stop, request.stop, held)
 
 
-def write_runs(client: Client[Any], table: str, schema: Schema, inserts: Iterable[Steps]) -> None:
+def write_runs(
+    client: Connected[Any], table: str, schema: Schema, inserts: Iterable[Steps]
+) -> None:
     """Stores runs in the order of their stamps, and truncates the episodes left open.
 
     An actor's own calls can't interleave episodes without Python for each step.
@@ -103,7 +109,7 @@ def write_runs(client: Client[Any], table: str, schema: Schema, inserts: Iterabl
         raise refusal_error(refusals[0], "the saved transitions were not all stored: ")
 
 
-def read_groups(client: Client[Any], table: str, most: int = 0) -> Iterator[tuple[str, Groups]]:
+def read_groups(client: Connected[Any], table: str, most: int = 0) -> Iterator[tuple[str, Groups]]:
     """A queue's groups as they stand at the first page, each page with its stage's name.
 
     They come stage by stage, in the queue's order, leased or not: `most` of each, or with 0 all.
@@ -131,19 +137,19 @@ def unpacked(page: Groups) -> Iterator[tuple[Groups, list[Rows]]]:
         yield groups, list(map(groups.unpacked, groups.columns))
 
 
-def stage_schemas(client: Client[Any], table: str) -> dict[str, Schema | None]:
+def stage_schemas(client: Connected[Any], table: str) -> dict[str, Schema | None]:
     """Of a queue, in order. A stage has None until a group has reached it."""
     link = client._queue(table)
     return {name: link.schemas.ask(number) for number, name in enumerate(link.spec.stages)}
 
 
-def queue_max_bytes(client: Client[Any], table: str) -> int:
+def queue_max_bytes(client: Connected[Any], table: str) -> int:
     schemas = client._queue(table).schemas
     schemas.ask(0)
     return schemas.max_bytes
 
 
-def write_groups(client: Client[Any], table: str, stage: str, groups: Groups) -> None:
+def write_groups(client: Connected[Any], table: str, stage: str, groups: Groups) -> None:
     """Inserts at any stage, with the groups' versions and priorities, under new keys.
 
     `Groups.of` makes them. As with an actor's inserts, a later call raises what the shard refuses.
@@ -154,12 +160,12 @@ def write_groups(client: Client[Any], table: str, stage: str, groups: Groups) ->
     link.commit_groups(number, groups)
 
 
-def table_spec(client: Client[Any], table: str) -> TableSpec:
+def table_spec(client: Connected[Any], table: str) -> TableSpec:
     deadline = client._session.deadline()
-    return client._session.cluster(deadline).table(table, deadline)
+    return client._session.cluster(deadline).table(table, deadline, fresh=True)
 
 
-def table_schema(client: Client[Any], table: str) -> Schema | None:
+def table_schema(client: Connected[Any], table: str) -> Schema | None:
     """None until the table's first insert."""
     name, deadline = table_spec(client, table).name, client._session.deadline()
     return client._session.cluster(deadline).schema(name, deadline)
@@ -168,7 +174,7 @@ def table_schema(client: Client[Any], table: str) -> Schema | None:
 class StatsReader:
     """Has a connection of its own, and knows the shards and tables that it found when made."""
 
-    def __init__(self, client: Client[Any]) -> None:
+    def __init__(self, client: Connected[Any]) -> None:
         self._client = client
         self._cluster = Cluster(client._addresses, client._access, client._session.deadline())
         self.tables = self._cluster.tables
@@ -193,3 +199,23 @@ class StatsReader:
                 shard.mark_up()
                 answers[shard.index] = reply
         return answers
+
+
+def list_checkpoints(client: Connected[Any]) -> list[pb.Checkpoint]:
+    """Those of which every live shard has its part, oldest first, with those parts' bytes."""
+    found = []
+    for name, parts in checkpoint_parts(client).items():
+        if all(part is not None and part.id == parts[0].id for part in parts):
+            saved, size = max(part.time for part in parts), sum(part.bytes for part in parts)
+            found.append(pb.Checkpoint(name=name, time=saved, bytes=size))
+    return sorted(found, key=lambda each: each.time)
+
+
+def checkpoint_parts(client: Connected[Any]) -> dict[str, list[Any]]:
+    """By name: each live shard's part, or None."""
+    deadline = client._session.deadline()
+    replies = client._session.cluster(deadline).ask(
+        "ListCheckpoints", pb.ListCheckpointsRequest(), deadline
+    )
+    held = [{part.name: part for part in reply.parts} for reply in replies.values()]
+    return {name: [each.get(name) for each in held] for parts in held for name in parts}

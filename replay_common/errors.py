@@ -31,3 +31,7 @@ class QueueEndedError(ReplayError):
 
 class InputEndedError(QueueEndedError, InvalidInputError):
     """An insert came after `end_input`."""
+
+
+class TableDroppedError(InvalidInputError):
+    """The table was dropped, though another may have its name by now."""

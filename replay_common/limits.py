@@ -8,6 +8,7 @@ from replay_common.errors import InvalidInputError
 MIB = 1 << 20
 
 MAX_SHARDS = 1024
+MAX_TABLES = 1024
 MAX_FIELDS = 1024
 MAX_NESTING = 16
 MAX_AXES = 16

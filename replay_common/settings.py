@@ -36,6 +36,7 @@ class TableSpec:
     jpeg: tuple[str, ...] = ()
     jpeg_quality: int = 0  # 0 without `jpeg`
     mutable: tuple[str, ...] = ()
+    id: int = 0  # on a shard: it tells the table from others that have had its name
     # Only a queue has the rest.
     stages: tuple[str, ...] = ()
     max_started: int = 0  # 0 for no limit
@@ -152,7 +153,7 @@ def table_named(name: object, tables: Mapping[str, T]) -> T:
     if isinstance(name, str) and name in tables:
         return tables[name]
     shown = repr(name)[: limits.MAX_NAME_LENGTH]
-    known = ", ".join(map(repr, tables))[:2000]
+    known = ", ".join(map(repr, tables))[:2000] or "none"
     nearest = difflib.get_close_matches(shown.strip("'"), tables, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     raise InvalidInputError(f"there is no table {shown}; the server has {known}.{hint}")

@@ -1,7 +1,7 @@
 """Settings: a table's, and all that one shard process is told."""
 
 import difflib
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -51,6 +51,11 @@ _Stages = Annotated[
 ]
 _QUEUE_SETTINGS = ("stages", "max_started", "lease", "order")
 _DRAW_SETTINGS = ("min_size", "samples_per_insert", "alpha", "epsilon", "mutable")
+# The settings that can change while a table is served.
+ALTERABLE = (
+    *("kind", "capacity", "max_bytes", "min_size", "alpha", "epsilon"),
+    *("samples_per_insert", "tolerance", "max_started", "lease"),
+)
 _ONLY_STAGE = "default"  # its name, in a queue that names none
 
 
@@ -116,7 +121,20 @@ class Table(BaseModel):
         return self
 
 
-def spec_of(table: Table, shards: int) -> TableSpec:
+def changed(table: Table, settings: Mapping[str, Any]) -> Table:
+    return Table(**dict(table) | dict(settings))
+
+
+def check_table(table: Table, shards: int) -> None:
+    """Refuses a table that this cluster can't hold."""
+    if table.capacity < len(spec_of(table, shards).holders):
+        raise InvalidInputError(
+            f"table {table.name!r}: capacity {table.capacity} is below the {shards} shards, "
+            f"each of which holds an equal share"
+        )
+
+
+def spec_of(table: Table, shards: int, id: int = 0) -> TableSpec:
     ratio = table.samples_per_insert or 0.0
     # The default is enough for a few batches and a few hundred inserts, so that neither side
     # waits on each call.
@@ -128,7 +146,8 @@ def spec_of(table: Table, shards: int) -> TableSpec:
         settings |= {"stages": table.stages or (_ONLY_STAGE,), "order": table.order}
         settings |= {"max_started": table.max_started or 0, "lease": table.lease}
     settings["jpeg_quality"] = table.jpeg_quality if table.jpeg else 0
-    return TableSpec(**settings, samples_per_insert=ratio, tolerance=tolerance, shards=shards)
+    settings |= {"samples_per_insert": ratio, "tolerance": tolerance}
+    return TableSpec(**settings, shards=shards, id=id)
 
 
 class ShardConfig(BaseModel):
@@ -144,8 +163,10 @@ class ShardConfig(BaseModel):
     fsync: Fsync
     salvage: bool
     token: str | None = Field(repr=False)
+    admin_token: str | None = Field(default=None, repr=False)
     tls: TLS | None
     seed: int | None
+    catalogue: str = ""  # with no data_dir: what the shard last gave its launcher to keep
 
 
 def explain(error: pydantic.ValidationError, known: Iterable[str]) -> str:

@@ -2,6 +2,7 @@
 
 import hashlib
 import multiprocessing.util
+import os
 import secrets
 import threading
 import weakref
@@ -16,10 +17,9 @@ from replay_common.addresses import join_address, parse_addresses, split_address
 from replay_common.connection import check_token
 from replay_common.tls import File, read_pems
 from replay_server import machine
-from replay_server.config import Flag, Fsync, ShardConfig, Table, spec_of
+from replay_server.config import Flag, Fsync, ShardConfig, Table, check_table
 from replay_server.process.launcher import Launcher, log
 
-MAX_TABLES = 1024
 _PORT_ATTEMPTS = 3  # a free port can be taken before its shard is up
 # In Actor(Server(...).address), nothing refers to the server until the actor has been made.
 _GRACE = 1.0  # seconds that an unused server keeps running
@@ -55,6 +55,11 @@ class Server:
         metrics_port: Annotated[
             int | None, Flag("PORT", "The first shard's port for Prometheus; others follow it.")
         ] = None,
+        admin_token: str | None = None,
+        restore: Annotated[
+            File | None,
+            Flag("NAME", "Go back to this checkpoint, or the one in this folder, once."),
+        ] = None,
     ) -> None:
         shards = limits.whole_number("shards", shards, 1, limits.MAX_SHARDS)
         port = limits.whole_number("port", port, 0, 65536 - shards)
@@ -63,7 +68,9 @@ class Server:
         host = str(host).strip("[]")
         cluster = _checked_peers(peers, shard_index, shards)
         tables = _checked_tables(tables, len(cluster) or shards)
-        token = check_token(token)
+        token, admin_token = check_token(token), check_token(admin_token)
+        if admin_token is not None and admin_token == token:
+            raise InvalidInputError("the admin token must differ from the one that actors have")
         _check_protected(host, token, tls, insecure)
         if fsync not in get_args(Fsync):
             raise InvalidInputError(f"fsync must be one of {get_args(Fsync)}; got {fsync!r}")
@@ -73,17 +80,29 @@ class Server:
             raise InvalidInputError("data_dir is empty: name a folder, or leave it out")
         if data_dir is None and (salvage or fsync != "second"):
             raise InvalidInputError(f"{'salvage' if salvage else 'fsync'} needs a data_dir")
+        if restore is not None and data_dir is None:
+            raise InvalidInputError("restore needs a data_dir, to put the checkpoint's files in")
+        if not isinstance(restore, str | os.PathLike | None) or restore == "":
+            raise InvalidInputError(
+                f"restore must be a checkpoint's name or folder; got {restore!r}"
+            )
         directory = None if data_dir is None else _folder(data_dir)
 
         def launch(name: str, ports: dict[int, int], shards_on_host: int) -> None:
             metrics_ports = _metrics_ports(metrics_port, ports)
             for each in (*ports.values(), *metrics_ports.values()):
                 machine.check_port(host, each)
-            if directory is not None and not cluster:
-                # Imported late, since it needs fcntl, which the commands' help must do without.
-                from replay_server.storage.directory import prepare_for_local_shards
+            if directory is not None:
+                # Imported late, since they need fcntl, which the commands' help must do without.
+                from replay_server.storage import going_back, labels
 
-                prepare_for_local_shards(directory, shards, salvage)
+                if restore is None:
+                    going_back.check_not_going_back(directory, ports)
+                else:
+                    names, count = [table.name for table in tables], len(self.addresses)
+                    going_back.go_back(directory, os.fspath(restore), ports, count, names)
+                if not cluster:
+                    labels.prepare_for_local_shards(directory, shards, salvage)
             configs = [
                 ShardConfig(
                     cluster=name,
@@ -98,6 +117,7 @@ class Server:
                     fsync=fsync,
                     salvage=salvage,
                     token=token,
+                    admin_token=admin_token,
                     tls=tls,
                     seed=seed,
                 )
@@ -199,19 +219,16 @@ def _checked_peers(peers: str | Sequence[str] | None, index: int | None, shards:
 
 
 def _checked_tables(given: Iterable[Table], shards: int) -> list[Table]:
-    tables = list(given) if isinstance(given, Iterable) and not isinstance(given, Table) else []
-    if not tables or not all(isinstance(table, Table) for table in tables):
-        raise InvalidInputError(f"tables must be a list of one or more Table; got {given!r}")
-    limits.within("tables", len(tables), MAX_TABLES)
+    is_list = isinstance(given, Iterable) and not isinstance(given, Table | str)
+    tables = list(given) if is_list else []
+    if not is_list or not all(isinstance(table, Table) for table in tables):
+        raise InvalidInputError(f"tables must be a list of Table; got {given!r}")
+    limits.within("tables", len(tables), limits.MAX_TABLES)
     names = [table.name for table in tables]
     for table in tables:
         if names.count(table.name) > 1:
             raise InvalidInputError(f"two tables are named {table.name!r}")
-        if table.capacity < len(spec_of(table, shards).holders):
-            raise InvalidInputError(
-                f"table {table.name!r}: capacity {table.capacity} is below the {shards} shards, "
-                f"each of which holds an equal share"
-            )
+        check_table(table, shards)
     return tables
 
 

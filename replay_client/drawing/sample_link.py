@@ -75,6 +75,7 @@ class SampleLink(TableLink):
 
     def ask(self, draws: dict[int, bytes], deadline: Deadline) -> Asking[Responses]:
         """A shard that goes down meanwhile is left out."""
+        self.check_exists()
         answers: _Answers = queue.SimpleQueue()
         self._worker.start(lambda: self._send(draws, answers))
         yield
@@ -83,6 +84,7 @@ class SampleLink(TableLink):
             try:
                 index, response = answers.get(timeout=deadline.interval)
             except queue.Empty:
+                self.check_exists()
                 shard = self.cluster.shards[min(due)]
                 deadline.check(deadline.reason or f"no answer yet from {shard}", answer_due=True)
                 due = {index for index in due if self.cluster.shards[index].up}

@@ -58,7 +58,13 @@ class Sampler:
 
     def __post_init__(self) -> None:
         self.links, self._cluster = [self.link], self.link.cluster
-        check_draw(self.link.spec, self.view, self.batch_size, self.distinct, self.newest)
+        asked = self.view, self.batch_size, self.distinct, self.newest
+        try:
+            check_draw(self.link.spec, *asked)
+        except InvalidInputError:  # perhaps by settings that were altered a moment ago
+            check_draw(
+                self._cluster.table(self.link.table, self.link.session.deadline(), True), *asked
+            )
         self.complete: Complete | None = None
         if self.view is not None:
             self.view, completion = self.view.split()

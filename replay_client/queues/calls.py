@@ -10,7 +10,7 @@ from replay_client.session.interrupts import Notifier, off_main_thread
 from replay_client.session.session import Session
 from replay_client.session.shard import Shard
 from replay_client.session.stream import Request, Stream, refusal_error
-from replay_common.errors import ReplayError
+from replay_common.errors import ReplayError, TableDroppedError
 from replay_common.settings import TableSpec
 from replay_common.wire import replay_pb2 as pb
 
@@ -70,6 +70,8 @@ class Calls:
     def open_stream(self) -> Stream:
         """For the worker's jobs, as `send` is."""
         opening = pb.QueueRequest.Open(table=self._table, writer=secrets.randbits(63) + 1)
+        if self._streams and isinstance(self._streams[0].fault, TableDroppedError):
+            return self._streams[0]  # whose fault ends every wait
         stream = Stream(self._cluster, self.shard, "Queue", pb.QueueRequest(open=opening), _ignore)
         self._streams.append(stream)
         return stream

@@ -49,6 +49,7 @@ class QueueLink(TableLink):
 
     def commit(self, entry: Entry, rows: int, size: int, by_rows: bool = True) -> None:
         """Waits until the link can take more, and then takes the entry."""
+        self.check_exists()
         if (stream := self._stream) is None:
             stream = self._worker.run(self._open)
         if not self._is_busy:  # others may have filled the room since the shard last told of it
@@ -112,6 +113,9 @@ class QueueLink(TableLink):
             return f"{stream.unconfirmed:,} rows for queue {self.table!r} are unconfirmed: {reason}"
 
         stream.wait(done, deadline, why, "rows")
+
+    def _holds_steps(self) -> bool:
+        return bool(self._unsent or (self._stream and self._stream.unconfirmed))
 
     def _open(self) -> Stream:
         self._stream = self._stream or self.calls.open_stream()

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from typing import Any
 
@@ -24,25 +24,31 @@ class Cluster:
     def __init__(self, addresses: list[str], access: Access, deadline: Deadline) -> None:
         find = functools.partial(discover, addresses, access, deadline)
         self.shards, tables = off_main_thread(find, deadline)
-        self.tables = self._read_specs(tables)
+        self.tables = self._read_specs(tables)  # with those that are gone, for their links' sake
+        self._names = list(self.tables)
+        self.on_dropped: Callable[[Any], None] = lambda stream: None
 
     def _read_specs(self, tables: Sequence[pb.TableSpec]) -> dict[str, TableSpec]:
         return {table.name: read_spec(table, len(self.shards)) for table in tables}
 
     def update_spec(self, spec: pb.TableSpec) -> None:
-        """Call this as a stream opens: the shard may have restarted with other settings."""
+        """Call this whenever a shard tells a table's settings, since they may have changed."""
         if spec.name in self.tables:
             self.tables |= self._read_specs([spec])
 
-    def refresh(self, deadline: Deadline) -> None:
-        """Learns of the tables that the shards have gained in a restart."""
+    def refresh(self, deadline: Deadline) -> list[str]:
+        """The names of the tables that there are now."""
+        found: dict[str, TableSpec] = {}
         for reply in self.ask("Describe", pb.DescribeRequest(), deadline).values():
-            self.tables = self.tables | self._read_specs(reply.tables)
+            found |= self._read_specs(reply.tables)
+        self.tables, self._names = self.tables | found, list(found)
+        return self._names
 
-    def table(self, name: str, deadline: Deadline) -> TableSpec:
-        if isinstance(name, str) and name not in self.tables:
+    def table(self, name: str, deadline: Deadline, fresh: bool = False) -> TableSpec:
+        if isinstance(name, str) and (fresh or name not in self._names):
             self.refresh(deadline)
-        return table_named(name, self.tables)
+        names, tables = self._names, self.tables
+        return table_named(name, {each: tables[each] for each in names})
 
     def schema(self, table: str, deadline: Deadline) -> Schema | None:
         """None until the table's first insert."""

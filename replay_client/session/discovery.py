@@ -142,7 +142,8 @@ def _verify(shard: Shard, index: int, answers: Answers, contact: Shard) -> None:
             f"keep the ports' offsets, or give the client all the addresses"
         )
     ours, theirs = ({t.name: t for t in each.tables} for each in (layout, answer))
-    if differing := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
+    differing = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+    if differing and answer.digest == layout.digest and not (answer.busy or layout.busy):
         raise InvalidInputError(
             f"{shard.address} and {contact.address} disagree on the settings of table "
             f"{differing[0]!r}: start every shard with the same tables"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
 from replay_client.session.stream import Stream
-from replay_common.errors import ReplayError
+from replay_common.errors import ReplayError, TableDroppedError
 from replay_common.settings import TableSpec
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class TableLink(abc.ABC):
         self.needs_check = False  # hot paths test this flag, and call `check` only if it is set
         self._worker = session.worker
         self._unsent: list[Any] = []
-        self._closed = False
+        self._closed = self._dropped = False
 
     @property
     def spec(self) -> TableSpec:
@@ -49,6 +49,24 @@ class TableLink(abc.ABC):
 
     def _check(self) -> None:
         self.session.check()
+        self.check_exists()
+
+    def check_exists(self) -> None:
+        if self._dropped:
+            raise TableDroppedError(f"table {self.table!r} was dropped")
+
+    def retire(self) -> None:
+        """For the worker's jobs, once the table was dropped. Whoever still uses the link raises."""
+        self._closed = self._dropped = self.needs_check = True
+        for stream in self.streams:
+            stream.close(TableDroppedError(f"table {self.table!r} was dropped"))
+        if self._holds_steps():
+            lost = f"table {self.table!r} was dropped before the last writes to it were stored"
+            self.session.report(TableDroppedError(lost))
+
+    def _holds_steps(self) -> bool:
+        """Whether some are unconfirmed. Updates don't count, since their steps are gone."""
+        return False
 
     def _take_unsent(self, closing: bool) -> list[Any]:
         """For the worker's jobs. Entries that come after the closing are never taken."""
@@ -61,5 +79,6 @@ class TableLink(abc.ABC):
 
     def _refuse_if_late(self, entry: object) -> None:
         """Call this if another thread has closed the client while `entry` was appended."""
+        self.check_exists()
         if self._worker.run(lambda: any(each is entry for each in self._unsent)):
             raise ReplayError("the client was closed")

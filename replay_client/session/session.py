@@ -13,6 +13,7 @@ from replay_client.session.deadline import Deadline
 from replay_client.session.interrupts import Task, off_main_thread, on_main_thread, start_thread
 from replay_client.session.link import TableLink
 from replay_client.session.shard import Shard, log
+from replay_client.session.stream import Stream
 from replay_client.session.worker import Worker
 from replay_common.connection import Access
 from replay_common.errors import ReplayError
@@ -66,6 +67,7 @@ class Session:
                 self.worker = Worker(self._tick, self.report)
                 # Unlike atexit, this also runs when a multiprocessing child returns.
                 self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=10)
+                found.on_dropped = lambda stream: self.worker.post(lambda: self._retire(stream))
                 self._cluster = found
         if self._cluster is not found:  # another thread was quicker
             found.close()
@@ -73,18 +75,27 @@ class Session:
     def link(
         self, table: str, make: Callable[[Self, Cluster, str], TableLink], deadline: Deadline
     ) -> TableLink:
+        # Since the client connected, another table may have taken the name.
+        may_be_stale = self._cluster is not None
         cluster = self.cluster(deadline)
-        cluster.table(table, deadline)
+        if not isinstance(table, str) or table not in self.links:
+            cluster.table(table, deadline, fresh=may_be_stale)
 
-        def add() -> None:
+        def add() -> TableLink:
             if self._closing:
                 raise ReplayError("the client was closed")
             if table not in self.links:
                 self.links = {**self.links, table: make(self, cluster, table)}
+            return self.links[table]
 
-        if self._closing or table not in self.links:
-            self.worker.run(add)
-        return self.links[table]
+        return (None if self._closing else self.links.get(table)) or self.worker.run(add)
+
+    def _retire(self, stream: Stream) -> None:
+        """The stream's table was dropped. The next call that names it makes a new link."""
+        for name, link in self.links.items():
+            if stream in link.streams:
+                self.links = {other: each for other, each in self.links.items() if other != name}
+                link.retire()
 
     def _tick(self) -> bool:
         waiting = [link.tick() for link in self.links.values()]

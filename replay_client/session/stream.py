@@ -12,7 +12,13 @@ from replay_client.session.deadline import Deadline
 from replay_client.session.interrupts import Notifier
 from replay_client.session.shard import Shard
 from replay_client.transport.connection import NoAnswerError, Responses
-from replay_common.errors import InvalidInputError, LeaseLostError, QueueEndedError, ReplayError
+from replay_common.errors import (
+    InvalidInputError,
+    LeaseLostError,
+    QueueEndedError,
+    ReplayError,
+    TableDroppedError,
+)
 from replay_common.limits import MIB
 from replay_common.wire import replay_pb2 as pb
 
@@ -58,7 +64,7 @@ class Stream:
     ) -> None:
         self._cluster, self.shard, self._method, self._report = cluster, shard, method, report
         opening.open.place.CopyFrom(pb.Place(index=shard.index, shards=len(cluster.shards)))
-        self._opening = opening.SerializeToString()
+        self._opening = opening
         self._lock = threading.Lock()
         self._changed = Notifier()
         self._pending: collections.deque[Request] = collections.deque()
@@ -68,12 +74,18 @@ class Stream:
         self._last_write = 0  # the value of `sent` after the last request that must not be lost
         self.unconfirmed = self._bytes = 0  # the counts and sizes of the pending requests
         self._call: Responses | None = None
-        self.fault: ReplayError | None = None  # why the shard refuses this stream
+        self._fault: ReplayError | None = None
+        self._last_fault: ReplayError | None = None
         # Dialled now, since a call needs threads, which Python may refuse once the program ends.
         self._thread = threading.Thread(
             target=self._run, args=[self._dial()], name=f"replay {method}", daemon=True
         )
         self._thread.start()
+
+    @property
+    def fault(self) -> ReplayError | None:
+        """Why the shard refuses this stream."""
+        return self._last_fault or self._fault
 
     def has_room(self) -> bool:
         return self._bytes <= _BACKLOG_BYTES
@@ -114,8 +126,10 @@ class Stream:
             deadline.check(why)
             self._changed.wait(done, deadline.interval)
 
-    def close(self) -> None:
+    def close(self, fault: ReplayError | None = None) -> None:
+        """Whoever waits on it, now or later, raises `fault`."""
         self._closed.set()
+        self._last_fault = fault
         with self._lock:
             if self._call is not None:
                 self._call.cancel()
@@ -126,14 +140,14 @@ class Stream:
     def _dial(self) -> _Outgoing | None:
         """Starts a call, unless there are to be no more."""
         outgoing = _Outgoing()
-        outgoing.put(self._opening)
+        outgoing.put(self._opening.SerializeToString())
         with self._lock:
             if self._closed.is_set():
                 return None
             try:
                 self._call = self.shard.connection.stream(self._method, iter(outgoing.get, None))
             except ReplayError as error:
-                self.fault = ReplayError(f"what is unconfirmed can't reach {self.shard}: {error}")
+                self._fault = ReplayError(f"what is unconfirmed can't reach {self.shard}: {error}")
                 return None
         return outgoing
 
@@ -148,12 +162,15 @@ class Stream:
                         pause = _FIRST_PAUSE
                         self._opened(call, response.spec, outgoing)
             except NoAnswerError as error:
-                self.fault = None
+                self._fault = None
                 self.shard.mark_down(str(error))
             except ReplayError as error:
-                self.fault = error.with_traceback(None)  # which would keep the call alive
+                self._fault = error.with_traceback(None)  # which would keep the call alive
             self.shard.open_streams.discard(call)
             outgoing.put(None)
+            if isinstance(self.fault, TableDroppedError):
+                self._closed.set()
+                self._cluster.on_dropped(self)
             self._disconnected()
             self._closed.wait(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
@@ -161,7 +178,9 @@ class Stream:
 
     def _opened(self, call: Responses, spec: pb.TableSpec, outgoing: _Outgoing) -> None:
         self._cluster.update_spec(spec)
-        self.fault = None
+        if spec.HasField("id"):  # so that it never goes on with another table of the same name
+            self._opening.open.id = spec.id
+        self._fault = None
         self.shard.open_streams.add(call)
         self.shard.mark_up()
         with self._lock:

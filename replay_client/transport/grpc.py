@@ -13,7 +13,12 @@ import grpc
 from replay_client.transport.connection import LONGEST_PAUSE, HandshakeError, NoAnswerError
 from replay_common.addresses import split_address
 from replay_common.connection import Access, methods_of
-from replay_common.errors import InvalidInputError, ReplayError, UnauthorizedError
+from replay_common.errors import (
+    InvalidInputError,
+    ReplayError,
+    TableDroppedError,
+    UnauthorizedError,
+)
 from replay_common.tls import handshake_fault, read_pems
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.versions import PROTOCOL
@@ -140,6 +145,8 @@ def _error_of(call: Any, address: str) -> ReplayError:
         return UnauthorizedError(f"{address}: {details}")
     if code == grpc.StatusCode.INVALID_ARGUMENT:
         return InvalidInputError(details)
+    if code == grpc.StatusCode.NOT_FOUND:
+        return TableDroppedError(details)
     if code == grpc.StatusCode.UNIMPLEMENTED:
         return ReplayError(
             f"{address} is no replay server, or speaks an earlier version of the "

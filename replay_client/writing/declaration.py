@@ -7,7 +7,6 @@ from replay_common.errors import InvalidInputError
 from replay_common.schema import Schema
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.schemas import read_schema, write_schema
-from replay_common.wire.versions import PROTOCOL
 
 
 class Declaration:
@@ -21,6 +20,7 @@ class Declaration:
         self._agreed = agreed
         self._schema: Schema | None = None
         self._turn: int | None = None
+        self._decider = 0
         self.max_bytes = 0  # the least room that a shard has for the table
 
     def existing(self, episodic: bool) -> Schema | None:
@@ -31,6 +31,7 @@ class Declaration:
             if self._turn is None:
                 self._turn = replies[min(replies)].turn
             self.max_bytes = min(reply.max_bytes for reply in replies.values())
+            self._decider = max(reply.decider for reply in replies.values())
             for reply in replies.values():
                 self._learn(reply)
         if self._schema is not None and self._schema.episodic != episodic:
@@ -49,13 +50,19 @@ class Declaration:
             self._cluster.tables[self._table].check_schema(proposal)
             if proposal.varying and not self.max_bytes:  # which a shard of version 1 doesn't tell
                 raise InvalidInputError(
-                    f"{proposal.fields[proposal.varying[0]]} needs version {PROTOCOL} of the "
+                    f"{proposal.fields[proposal.varying[0]]} needs version 2 of the "
                     f"protocol, and the server speaks version 1: upgrade the server"
                 )
             request = pb.DeclareRequest(table=self._table, proposal=write_schema(proposal))
-            decider = self._cluster.shards[:1]
-            self._learn(self._cluster.ask("Declare", request, self._deadline(), decider)[0])
+            decider = [self._cluster.shards[self._decider]]
+            [reply] = self._cluster.ask("Declare", request, self._deadline(), decider).values()
+            self._learn(reply)
         return schema
+
+    def ask_max_bytes(self) -> int:
+        request = pb.DeclareRequest(table=self._table)
+        replies = self._cluster.ask("Declare", request, self._deadline())
+        return int(min(reply.max_bytes for reply in replies.values()))
 
     def _learn(self, reply: pb.DeclareResponse) -> None:
         if self._schema is None and reply.HasField("schema"):

@@ -53,6 +53,9 @@ class Outbox(TableLink):
         if self.schema is not None:
             self._dealer.wait_for_room(self.session.deadline(), by_ratio=True)
 
+    def _holds_steps(self) -> bool:
+        return bool(self._unsent_steps) or any(stream.unconfirmed for stream in self.streams)
+
     def _open(self, schema: Schema, turn: int) -> None:
         if self.schema is not None:  # another thread was quicker
             return
@@ -61,12 +64,17 @@ class Outbox(TableLink):
         self._chunk_rows = chunk_rows(schema, self.spec)
         self.request_steps = request_steps(schema, self.spec)
         if schema.varying:
-            self.scale = BlobScale(schema, self.request_steps, self.declaration.max_bytes)
+            self.scale = BlobScale(
+                schema,
+                self.request_steps,
+                self.declaration.max_bytes,
+                self.declaration.ask_max_bytes,
+            )
         self._dealer = Dealer(self.cluster, self.table, schema, turn, self._refused)
         self.streams = self._dealer.streams
         self._bulk = BulkBuilder(schema)
         self.bulk_id = id(self._bulk)
-        self._stamper = Stamper(self._dealer, self._bulk, self.spec.traits.prioritized)
+        self._stamper = Stamper(self._dealer, self._bulk)
         if not schema.episodic:
             self.copy_item = schema.parts["item"].copier()
         self.schema = schema  # last, since callers take it to mean that all else is there
@@ -129,6 +137,7 @@ class Outbox(TableLink):
     def make_room(self) -> None:
         """Call this between the pieces of one call, since a request has one run of an episode."""
         self._worker.run(self._send)
+        self.check_exists()
         # Not by the ratio: the caller may be the thread that has to draw.
         self._dealer.wait_for_room(self.session.deadline(), by_ratio=False)
 

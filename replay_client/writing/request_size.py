@@ -1,6 +1,6 @@
 """How many steps go in a request, and splitting steps that are too many."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,11 +53,17 @@ class BlobScale:
     how much of a request the others fill.
     """
 
-    def __init__(self, schema: Schema, request_steps: int, max_bytes: int) -> None:
+    def __init__(
+        self, schema: Schema, request_steps: int, max_bytes: int, ask_again: Callable[[], int]
+    ) -> None:
+        """`ask_again` gives `max_bytes` as it is now, which an admin may have raised."""
         self._schema, self._steps_per_byte = schema, request_steps / USUAL_BYTES
-        self._room = max_bytes - _FIELD_OVERHEAD * len(schema.fields)
-        if schema.varying[0] < schema.obs_fields:
-            self._room //= 2  # a step has two observations
+        self._room, self._ask_again = self._room_in(max_bytes), ask_again
+
+    def _room_in(self, max_bytes: int) -> int:
+        room = max_bytes - _FIELD_OVERHEAD * len(self._schema.fields)
+        has_two = self._schema.varying[0] < self._schema.obs_fields  # a step has two observations
+        return room // 2 if has_two else room
 
     def weigh(self, copies: Sequence[Any], steps: int = 1) -> float:
         """The steps that one call counts as. `copies` are of the schema's first fields, or all."""
@@ -78,6 +84,8 @@ class BlobScale:
         if blob_bytes:
             size = blob_bytes + self._schema.row_bytes
             limits.within("bytes in one item", size, limits.MAX_ITEM_BYTES)
+            if blob_bytes > self._room:
+                self._room = self._room_in(self._ask_again())
             limits.within(
                 "bytes in one item, given a shard's share of max_bytes", blob_bytes, self._room
             )
@@ -86,7 +94,8 @@ class BlobScale:
 def check_first_call(schema: Schema, values: list[Array], max_bytes: int) -> None:
     """Weighs a table's first call, as `flatten` gives it, so that one too large fixes no schema."""
     if schema.varying and max_bytes:  # 0 is from a shard that has no such fields anyway
-        scale, blobs = BlobScale(schema, 1, max_bytes), [each.reshape(-1) for each in values]
+        scale = BlobScale(schema, 1, max_bytes, lambda: max_bytes)
+        blobs = [each.reshape(-1) for each in values]
         if steps := min(len(blobs[number]) for number in schema.varying):
             for rows in slice(steps), slice(-steps, None):  # an episode has one more observation
                 scale.weigh([each[rows] for each in blobs], steps)

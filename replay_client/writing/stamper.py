@@ -19,8 +19,8 @@ class Stamper:
     So a table's contents depend on the order of the calls alone, not on when requests were sent.
     """
 
-    def __init__(self, dealer: Dealer, bulk: StepBuilder, prioritized: bool) -> None:
-        self._dealer, self._prioritized = dealer, prioritized
+    def __init__(self, dealer: Dealer, bulk: StepBuilder) -> None:
+        self._dealer = dealer
         self._builders: dict[int, StepBuilder] = {id(bulk): bulk}
         self._stamp = 0  # of the next step
         self._first_unsent = 0  # a stamp
@@ -52,11 +52,12 @@ class Stamper:
 
     def _send_built(self, truncated: list[int]) -> None:
         builders = self._builders.values()
-        built = [each for builder in builders if (each := builder.build(self._prioritized))]
+        prioritized = self._dealer.spec.traits.prioritized  # which an admin may change
+        built = [each for builder in builders if (each := builder.build(prioritized))]
         parts = [each.steps for each in built if each.steps]
         steps = Steps.concatenate(parts) if parts else None
         given = [each.priorities for each in built if each.priorities]
-        late = self._attach_priorities(steps, given)
+        late = self._attach_priorities(steps, given) if prioritized else None
         self._first_unsent = self._stamp
         self._dealer.send(steps, late, truncated)
 
@@ -64,8 +65,6 @@ class Stamper:
         self, steps: Steps | None, given: list[tuple[Array, Array]]
     ) -> LatePriorities | None:
         """Gives these steps their priorities. Returns those that are for steps sent before."""
-        if not self._prioritized:
-            return None
         stamps, values = map(np.concatenate, zip(_NO_PRIORITIES, *given, strict=True))
         known, current = ~np.isnan(values), stamps >= self._first_unsent
         if steps is not None and steps.stamps is not None and (known & current).any():

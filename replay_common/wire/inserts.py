@@ -101,7 +101,7 @@ def read_steps(
             packed[number] = chunks
     steps = Steps(count, columns[: schema.obs_fields], columns[schema.obs_fields :], runs)
     if message.HasField("priorities"):
-        steps.priorities = _read_priorities(message.priorities, spec, count)
+        steps.priorities = _read_priorities(message.priorities, spec, count, trusted)
         if message.HasField("unprioritized"):
             missing = tensors.read_vector(message.unprioritized, "bool", "unprioritized", count)
             steps.priorities[missing.view(np.uint8) != 0] = np.nan
@@ -146,8 +146,12 @@ def _read_stamps(tensor: pb.Tensor, count: int, runs: Array | None) -> Array:
     return stamps
 
 
-def _read_priorities(tensor: pb.Tensor, spec: TableSpec, count: int) -> Array:
+def _read_priorities(
+    tensor: pb.Tensor, spec: TableSpec, count: int, trusted: bool = False
+) -> Array:
     values = tensors.read_vector(tensor, "float64", "priorities", count)
+    if trusted:  # they may be from a time when alpha was lower, and allowed more
+        values = values.clip(-spec.max_priority, spec.max_priority)
     return checked_priorities(values, count, "steps", spec.max_priority)
 
 
@@ -164,7 +168,7 @@ def read_insertion(
     if request.HasField("steps"):
         insertion.packed = read_steps(request.steps, schema, spec, sender, trusted=trusted)
     if request.HasField("late"):
-        insertion.late = _read_late(request.late, spec)
+        insertion.late = _read_late(request.late, spec, trusted)
     return insertion
 
 
@@ -174,11 +178,12 @@ def write_late(message: pb.LatePriorities, late: LatePriorities) -> None:
     tensors.write_array(message.awaited, late.awaited)
 
 
-def _read_late(message: pb.LatePriorities, spec: TableSpec) -> LatePriorities:
+def _read_late(message: pb.LatePriorities, spec: TableSpec, trusted: bool) -> LatePriorities:
     stamps = tensors.read_vector(message.stamps, "int64", "late.stamps")
     awaited = tensors.read_vector(message.awaited, "int64", "late.awaited")
     limits.within("late priorities", max(len(stamps), len(awaited)), limits.MAX_AWAITED_STEPS)
-    return LatePriorities(stamps, _read_priorities(message.priorities, spec, len(stamps)), awaited)
+    priorities = _read_priorities(message.priorities, spec, len(stamps), trusted)
+    return LatePriorities(stamps, priorities, awaited)
 
 
 def write_updates(message: pb.Updates, keys: Array, values: Mapping[int | None, Array]) -> None:

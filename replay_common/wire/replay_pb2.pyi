@@ -155,7 +155,7 @@ class Place(_message.Message):
     def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ...) -> None: ...
 
 class TableSpec(_message.Message):
-    __slots__ = ("name", "kind", "capacity", "min_size", "alpha", "epsilon", "samples_per_insert", "tolerance", "compression", "ragged", "jpeg", "jpeg_quality", "stages", "max_started", "lease", "order", "mutable")
+    __slots__ = ("name", "kind", "capacity", "min_size", "alpha", "epsilon", "samples_per_insert", "tolerance", "compression", "ragged", "jpeg", "jpeg_quality", "stages", "max_started", "lease", "order", "mutable", "id")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
@@ -173,6 +173,7 @@ class TableSpec(_message.Message):
     LEASE_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
     MUTABLE_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: str
     capacity: int
@@ -190,7 +191,8 @@ class TableSpec(_message.Message):
     lease: float
     order: str
     mutable: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., capacity: _Optional[int] = ..., min_size: _Optional[int] = ..., alpha: _Optional[float] = ..., epsilon: _Optional[float] = ..., samples_per_insert: _Optional[float] = ..., tolerance: _Optional[float] = ..., compression: _Optional[str] = ..., ragged: _Optional[_Iterable[str]] = ..., jpeg: _Optional[_Iterable[str]] = ..., jpeg_quality: _Optional[int] = ..., stages: _Optional[_Iterable[str]] = ..., max_started: _Optional[int] = ..., lease: _Optional[float] = ..., order: _Optional[str] = ..., mutable: _Optional[_Iterable[str]] = ...) -> None: ...
+    id: int
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., capacity: _Optional[int] = ..., min_size: _Optional[int] = ..., alpha: _Optional[float] = ..., epsilon: _Optional[float] = ..., samples_per_insert: _Optional[float] = ..., tolerance: _Optional[float] = ..., compression: _Optional[str] = ..., ragged: _Optional[_Iterable[str]] = ..., jpeg: _Optional[_Iterable[str]] = ..., jpeg_quality: _Optional[int] = ..., stages: _Optional[_Iterable[str]] = ..., max_started: _Optional[int] = ..., lease: _Optional[float] = ..., order: _Optional[str] = ..., mutable: _Optional[_Iterable[str]] = ..., id: _Optional[int] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ("probe",)
@@ -199,7 +201,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, probe: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("cluster", "place", "peers", "one_host", "tables", "alive", "protocol")
+    __slots__ = ("cluster", "place", "peers", "one_host", "tables", "alive", "protocol", "digest", "busy")
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
@@ -207,6 +209,8 @@ class DescribeResponse(_message.Message):
     TABLES_FIELD_NUMBER: _ClassVar[int]
     ALIVE_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    BUSY_FIELD_NUMBER: _ClassVar[int]
     cluster: str
     place: Place
     peers: _containers.RepeatedScalarFieldContainer[str]
@@ -214,7 +218,9 @@ class DescribeResponse(_message.Message):
     tables: _containers.RepeatedCompositeFieldContainer[TableSpec]
     alive: _containers.RepeatedScalarFieldContainer[int]
     protocol: int
-    def __init__(self, cluster: _Optional[str] = ..., place: _Optional[_Union[Place, _Mapping]] = ..., peers: _Optional[_Iterable[str]] = ..., one_host: bool = ..., tables: _Optional[_Iterable[_Union[TableSpec, _Mapping]]] = ..., alive: _Optional[_Iterable[int]] = ..., protocol: _Optional[int] = ...) -> None: ...
+    digest: bytes
+    busy: bool
+    def __init__(self, cluster: _Optional[str] = ..., place: _Optional[_Union[Place, _Mapping]] = ..., peers: _Optional[_Iterable[str]] = ..., one_host: bool = ..., tables: _Optional[_Iterable[_Union[TableSpec, _Mapping]]] = ..., alive: _Optional[_Iterable[int]] = ..., protocol: _Optional[int] = ..., digest: _Optional[bytes] = ..., busy: bool = ...) -> None: ...
 
 class DeclareRequest(_message.Message):
     __slots__ = ("table", "proposal", "take_turn")
@@ -227,28 +233,32 @@ class DeclareRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ..., proposal: _Optional[_Union[Schema, _Mapping]] = ..., take_turn: bool = ...) -> None: ...
 
 class DeclareResponse(_message.Message):
-    __slots__ = ("schema", "turn", "max_bytes")
+    __slots__ = ("schema", "turn", "max_bytes", "decider")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     TURN_FIELD_NUMBER: _ClassVar[int]
     MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DECIDER_FIELD_NUMBER: _ClassVar[int]
     schema: Schema
     turn: int
     max_bytes: int
-    def __init__(self, schema: _Optional[_Union[Schema, _Mapping]] = ..., turn: _Optional[int] = ..., max_bytes: _Optional[int] = ...) -> None: ...
+    decider: int
+    def __init__(self, schema: _Optional[_Union[Schema, _Mapping]] = ..., turn: _Optional[int] = ..., max_bytes: _Optional[int] = ..., decider: _Optional[int] = ...) -> None: ...
 
 class InsertRequest(_message.Message):
     __slots__ = ("open", "sequence", "steps", "cut", "late", "tally")
     class Open(_message.Message):
-        __slots__ = ("table", "schema", "writer", "place")
+        __slots__ = ("table", "schema", "writer", "place", "id")
         TABLE_FIELD_NUMBER: _ClassVar[int]
         SCHEMA_FIELD_NUMBER: _ClassVar[int]
         WRITER_FIELD_NUMBER: _ClassVar[int]
         PLACE_FIELD_NUMBER: _ClassVar[int]
+        ID_FIELD_NUMBER: _ClassVar[int]
         table: str
         schema: Schema
         writer: int
         place: Place
-        def __init__(self, table: _Optional[str] = ..., schema: _Optional[_Union[Schema, _Mapping]] = ..., writer: _Optional[int] = ..., place: _Optional[_Union[Place, _Mapping]] = ...) -> None: ...
+        id: int
+        def __init__(self, table: _Optional[str] = ..., schema: _Optional[_Union[Schema, _Mapping]] = ..., writer: _Optional[int] = ..., place: _Optional[_Union[Place, _Mapping]] = ..., id: _Optional[int] = ...) -> None: ...
     OPEN_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
@@ -383,12 +393,14 @@ class Draw(_message.Message):
 class SampleRequest(_message.Message):
     __slots__ = ("open", "updates", "draw")
     class Open(_message.Message):
-        __slots__ = ("table", "place")
+        __slots__ = ("table", "place", "id")
         TABLE_FIELD_NUMBER: _ClassVar[int]
         PLACE_FIELD_NUMBER: _ClassVar[int]
+        ID_FIELD_NUMBER: _ClassVar[int]
         table: str
         place: Place
-        def __init__(self, table: _Optional[str] = ..., place: _Optional[_Union[Place, _Mapping]] = ...) -> None: ...
+        id: int
+        def __init__(self, table: _Optional[str] = ..., place: _Optional[_Union[Place, _Mapping]] = ..., id: _Optional[int] = ...) -> None: ...
     OPEN_FIELD_NUMBER: _ClassVar[int]
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     DRAW_FIELD_NUMBER: _ClassVar[int]
@@ -523,20 +535,22 @@ class ReadRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ...) -> None: ...
 
 class ReadResponse(_message.Message):
-    __slots__ = ("schema", "steps", "writers", "start", "stop", "inserted")
+    __slots__ = ("schema", "steps", "writers", "start", "stop", "inserted", "size")
     SCHEMA_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     WRITERS_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     INSERTED_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
     schema: Schema
     steps: Steps
     writers: Tensor
     start: int
     stop: int
     inserted: int
-    def __init__(self, schema: _Optional[_Union[Schema, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., writers: _Optional[_Union[Tensor, _Mapping]] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ..., inserted: _Optional[int] = ...) -> None: ...
+    size: int
+    def __init__(self, schema: _Optional[_Union[Schema, _Mapping]] = ..., steps: _Optional[_Union[Steps, _Mapping]] = ..., writers: _Optional[_Union[Tensor, _Mapping]] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ..., inserted: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
 
 class Groups(_message.Message):
     __slots__ = ("schema", "sizes", "columns", "versions", "priorities", "keys", "deliveries")
@@ -559,14 +573,16 @@ class Groups(_message.Message):
 class QueueRequest(_message.Message):
     __slots__ = ("open", "release", "renew", "declare", "insert", "take", "ack", "end")
     class Open(_message.Message):
-        __slots__ = ("table", "writer", "place")
+        __slots__ = ("table", "writer", "place", "id")
         TABLE_FIELD_NUMBER: _ClassVar[int]
         WRITER_FIELD_NUMBER: _ClassVar[int]
         PLACE_FIELD_NUMBER: _ClassVar[int]
+        ID_FIELD_NUMBER: _ClassVar[int]
         table: str
         writer: int
         place: Place
-        def __init__(self, table: _Optional[str] = ..., writer: _Optional[int] = ..., place: _Optional[_Union[Place, _Mapping]] = ...) -> None: ...
+        id: int
+        def __init__(self, table: _Optional[str] = ..., writer: _Optional[int] = ..., place: _Optional[_Union[Place, _Mapping]] = ..., id: _Optional[int] = ...) -> None: ...
     class Declare(_message.Message):
         __slots__ = ("stage", "proposal")
         STAGE_FIELD_NUMBER: _ClassVar[int]
@@ -720,6 +736,72 @@ class FetchWeightsRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class ChangeRequest(_message.Message):
+    __slots__ = ("id", "time", "name", "create", "alter", "clear", "drop", "delete", "publish", "abandon", "remove_checkpoint")
+    class Create(_message.Message):
+        __slots__ = ("settings", "exist_ok")
+        SETTINGS_FIELD_NUMBER: _ClassVar[int]
+        EXIST_OK_FIELD_NUMBER: _ClassVar[int]
+        settings: str
+        exist_ok: bool
+        def __init__(self, settings: _Optional[str] = ..., exist_ok: bool = ...) -> None: ...
+    class Nothing(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CREATE_FIELD_NUMBER: _ClassVar[int]
+    ALTER_FIELD_NUMBER: _ClassVar[int]
+    CLEAR_FIELD_NUMBER: _ClassVar[int]
+    DROP_FIELD_NUMBER: _ClassVar[int]
+    DELETE_FIELD_NUMBER: _ClassVar[int]
+    PUBLISH_FIELD_NUMBER: _ClassVar[int]
+    ABANDON_FIELD_NUMBER: _ClassVar[int]
+    REMOVE_CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    time: int
+    name: str
+    create: ChangeRequest.Create
+    alter: str
+    clear: ChangeRequest.Nothing
+    drop: ChangeRequest.Nothing
+    delete: Tensor
+    publish: str
+    abandon: str
+    remove_checkpoint: ChangeRequest.Nothing
+    def __init__(self, id: _Optional[int] = ..., time: _Optional[int] = ..., name: _Optional[str] = ..., create: _Optional[_Union[ChangeRequest.Create, _Mapping]] = ..., alter: _Optional[str] = ..., clear: _Optional[_Union[ChangeRequest.Nothing, _Mapping]] = ..., drop: _Optional[_Union[ChangeRequest.Nothing, _Mapping]] = ..., delete: _Optional[_Union[Tensor, _Mapping]] = ..., publish: _Optional[str] = ..., abandon: _Optional[str] = ..., remove_checkpoint: _Optional[_Union[ChangeRequest.Nothing, _Mapping]] = ...) -> None: ...
+
+class ChangeResponse(_message.Message):
+    __slots__ = ("deleted", "warnings")
+    DELETED_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    deleted: int
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, deleted: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Checkpoint(_message.Message):
+    __slots__ = ("name", "id", "time", "bytes")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    id: str
+    time: float
+    bytes: int
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., time: _Optional[float] = ..., bytes: _Optional[int] = ...) -> None: ...
+
+class ListCheckpointsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListCheckpointsResponse(_message.Message):
+    __slots__ = ("parts",)
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    parts: _containers.RepeatedCompositeFieldContainer[Checkpoint]
+    def __init__(self, parts: _Optional[_Iterable[_Union[Checkpoint, _Mapping]]] = ...) -> None: ...
+
 class InfoRequest(_message.Message):
     __slots__ = ("table",)
     TABLE_FIELD_NUMBER: _ClassVar[int]
@@ -727,7 +809,7 @@ class InfoRequest(_message.Message):
     def __init__(self, table: _Optional[str] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("size", "capacity", "bytes", "episodes", "inserted", "sampled", "evicted", "stale_updates", "dropped", "waiting", "lead", "protocol", "stages", "finished", "redelivered", "ended")
+    __slots__ = ("size", "capacity", "bytes", "episodes", "inserted", "sampled", "evicted", "stale_updates", "dropped", "waiting", "lead", "protocol", "stages", "finished", "redelivered", "ended", "deleted", "spec")
     SIZE_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -744,6 +826,8 @@ class InfoResponse(_message.Message):
     FINISHED_FIELD_NUMBER: _ClassVar[int]
     REDELIVERED_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
+    DELETED_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
     size: int
     capacity: int
     bytes: int
@@ -760,7 +844,9 @@ class InfoResponse(_message.Message):
     finished: int
     redelivered: int
     ended: bool
-    def __init__(self, size: _Optional[int] = ..., capacity: _Optional[int] = ..., bytes: _Optional[int] = ..., episodes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., evicted: _Optional[int] = ..., stale_updates: _Optional[int] = ..., dropped: _Optional[int] = ..., waiting: _Optional[_Iterable[str]] = ..., lead: _Optional[float] = ..., protocol: _Optional[int] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., finished: _Optional[int] = ..., redelivered: _Optional[int] = ..., ended: bool = ...) -> None: ...
+    deleted: int
+    spec: TableSpec
+    def __init__(self, size: _Optional[int] = ..., capacity: _Optional[int] = ..., bytes: _Optional[int] = ..., episodes: _Optional[int] = ..., inserted: _Optional[int] = ..., sampled: _Optional[int] = ..., evicted: _Optional[int] = ..., stale_updates: _Optional[int] = ..., dropped: _Optional[int] = ..., waiting: _Optional[_Iterable[str]] = ..., lead: _Optional[float] = ..., protocol: _Optional[int] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., finished: _Optional[int] = ..., redelivered: _Optional[int] = ..., ended: bool = ..., deleted: _Optional[int] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ...) -> None: ...
 
 class Stage(_message.Message):
     __slots__ = ("name", "ready", "leased", "oldest", "oldest_lease", "takes", "reason")
@@ -834,19 +920,21 @@ class StatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatsResponse(_message.Message):
-    __slots__ = ("started", "uptime", "cpu_seconds", "tables")
+    __slots__ = ("started", "uptime", "cpu_seconds", "tables", "digest")
     STARTED_FIELD_NUMBER: _ClassVar[int]
     UPTIME_FIELD_NUMBER: _ClassVar[int]
     CPU_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     started: float
     uptime: float
     cpu_seconds: float
     tables: _containers.RepeatedCompositeFieldContainer[TableStats]
-    def __init__(self, started: _Optional[float] = ..., uptime: _Optional[float] = ..., cpu_seconds: _Optional[float] = ..., tables: _Optional[_Iterable[_Union[TableStats, _Mapping]]] = ...) -> None: ...
+    digest: bytes
+    def __init__(self, started: _Optional[float] = ..., uptime: _Optional[float] = ..., cpu_seconds: _Optional[float] = ..., tables: _Optional[_Iterable[_Union[TableStats, _Mapping]]] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class News(_message.Message):
-    __slots__ = ("cluster", "tables", "sender", "password", "quoted")
+    __slots__ = ("cluster", "tables", "sender", "password", "quoted", "digest", "catalogue", "timeline", "busy", "trouble")
     class Ratio(_message.Message):
         __slots__ = ("samples_per_insert", "min_size", "inserted", "sampled")
         SAMPLES_PER_INSERT_FIELD_NUMBER: _ClassVar[int]
@@ -859,16 +947,18 @@ class News(_message.Message):
         sampled: _containers.RepeatedScalarFieldContainer[int]
         def __init__(self, samples_per_insert: _Optional[float] = ..., min_size: _Optional[int] = ..., inserted: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ...) -> None: ...
     class Table(_message.Message):
-        __slots__ = ("highest_priority", "inserted", "sampled", "ratio")
+        __slots__ = ("highest_priority", "inserted", "sampled", "ratio", "epoch")
         HIGHEST_PRIORITY_FIELD_NUMBER: _ClassVar[int]
         INSERTED_FIELD_NUMBER: _ClassVar[int]
         SAMPLED_FIELD_NUMBER: _ClassVar[int]
         RATIO_FIELD_NUMBER: _ClassVar[int]
+        EPOCH_FIELD_NUMBER: _ClassVar[int]
         highest_priority: float
         inserted: _containers.RepeatedScalarFieldContainer[int]
         sampled: _containers.RepeatedScalarFieldContainer[int]
         ratio: News.Ratio
-        def __init__(self, highest_priority: _Optional[float] = ..., inserted: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ..., ratio: _Optional[_Union[News.Ratio, _Mapping]] = ...) -> None: ...
+        epoch: int
+        def __init__(self, highest_priority: _Optional[float] = ..., inserted: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ..., ratio: _Optional[_Union[News.Ratio, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
     class TablesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -881,9 +971,19 @@ class News(_message.Message):
     SENDER_FIELD_NUMBER: _ClassVar[int]
     PASSWORD_FIELD_NUMBER: _ClassVar[int]
     QUOTED_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    CATALOGUE_FIELD_NUMBER: _ClassVar[int]
+    TIMELINE_FIELD_NUMBER: _ClassVar[int]
+    BUSY_FIELD_NUMBER: _ClassVar[int]
+    TROUBLE_FIELD_NUMBER: _ClassVar[int]
     cluster: str
     tables: _containers.MessageMap[str, News.Table]
     sender: int
     password: bytes
     quoted: bytes
-    def __init__(self, cluster: _Optional[str] = ..., tables: _Optional[_Mapping[str, News.Table]] = ..., sender: _Optional[int] = ..., password: _Optional[bytes] = ..., quoted: _Optional[bytes] = ...) -> None: ...
+    digest: bytes
+    catalogue: str
+    timeline: str
+    busy: bool
+    trouble: str
+    def __init__(self, cluster: _Optional[str] = ..., tables: _Optional[_Mapping[str, News.Table]] = ..., sender: _Optional[int] = ..., password: _Optional[bytes] = ..., quoted: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., catalogue: _Optional[str] = ..., timeline: _Optional[str] = ..., busy: bool = ..., trouble: _Optional[str] = ...) -> None: ...

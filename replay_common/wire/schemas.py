@@ -27,7 +27,7 @@ _LEAF_KINDS = {
 }
 _PARTS = ("item", "obs", "action", "reward", "extras")
 _LAYOUTS = (_PARTS[:1], _PARTS[1:4], _PARTS[1:])
-_SETTINGS = [field.name for field in pb.TableSpec.DESCRIPTOR.fields]
+_SETTINGS = [field.name for field in pb.TableSpec.DESCRIPTOR.fields if field.name != "id"]
 
 
 def write_spec(spec: TableSpec) -> pb.TableSpec:

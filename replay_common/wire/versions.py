@@ -8,7 +8,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from replay_common.errors import InvalidInputError
 
-PROTOCOL = 2  # rises before an addition to replay.proto is released. Version 1 states none.
+PROTOCOL = 3  # rises before an addition to replay.proto is released. Version 1 states none.
 PROTOCOL_KEY = "replay-protocol"  # in the metadata of every call
 
 

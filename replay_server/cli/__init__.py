@@ -22,8 +22,15 @@ def make_app(with_serve: bool = True) -> typer.Typer:
     app.callback()(_top_level)
     if with_serve:
         from replay_server.cli.serve import serve
+        from replay_server.cli.table import TABLE_COMMANDS
 
         app.command()(serve)
+        table = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
+        for each in TABLE_COMMANDS:
+            table.command()(each)
+        app.add_typer(
+            table, name="table", help="Create, alter, clear or drop a running server's table."
+        )
     for name, command in COMMANDS.items():
         app.command(name)(command)
     return app
@@ -44,7 +51,7 @@ def _top_level(
 
 
 def main() -> None:
-    # `serve` imports the whole server, which the other commands start sooner without.
+    # `serve` and `table` import the server, which the other commands start sooner without.
     app = make_app(with_serve=COMMANDS.keys().isdisjoint(sys.argv[1:2]))
     try:
         app(prog_name="replay-server")

@@ -1,4 +1,4 @@
-"""Every command but `serve`. Each imports its tool only when it runs, so that all start sooner."""
+"""The commands that look at a server or move data. Each imports its tool only when it runs."""
 
 import secrets
 from importlib.util import find_spec
@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from replay_client import Actor, InvalidInputError, Learner, ReplayError
+from replay_client import Actor, Admin, InvalidInputError, ReplayError
 from replay_common import limits
+from replay_server.cli.admin import checkpoint
 from replay_server.cli.connection import CREDENTIALS, connect, connects, read_credentials
 from replay_server.cli.options import option, with_options
 from replay_server.cli.signals import stop_on_signals
@@ -31,7 +32,7 @@ def info(
     """Print a running server's tables and queues, and who waits on them."""
     from replay_server.tools.info import print_tables
 
-    with connect(Learner, **connection) as learner:
+    with connect(Admin, **connection) as learner:
         print_tables(learner, as_json)
 
 
@@ -51,7 +52,7 @@ def top(
 
     limits.real_number("--interval", interval, 0.05, 3600)
     stop_on_signals()
-    watch(connect(Learner, **connection), tables or [], interval, once)
+    watch(connect(Admin, **connection), tables or [], interval, once)
 
 
 @connects()
@@ -76,7 +77,7 @@ def peek(
 
     if field is not None and gif is None:
         raise InvalidInputError("--field chooses what --gif saves: give --gif FILE too")
-    with connect(Learner, **connection) as learner:
+    with connect(Admin, **connection) as learner:
         describe(learner, table, whole, gif, field)
 
 
@@ -87,7 +88,7 @@ def export(table: TableName, path: DatasetPath, **connection: Any) -> None:
     from replay_server.tools.datasets.progress import with_progress
 
     stop_on_signals()  # so that SIGTERM, too, clears up
-    with connect(Learner, **connection) as learner:
+    with connect(Admin, **connection) as learner:
         with_progress(lambda progress: export_table(learner, table, path, progress))
 
 
@@ -162,5 +163,5 @@ def demo(
 
 COMMANDS: dict[str, Any] = {
     command.__name__.rstrip("_"): command
-    for command in (info, top, peek, export, import_, bench, demo)
+    for command in (info, top, peek, export, import_, checkpoint, bench, demo)
 }

@@ -1,18 +1,20 @@
 """The options that say how to reach a server: its address, the token and the TLS files."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
 
-from replay_client import TLS, Actor, InvalidInputError, Learner
+from replay_client import TLS, Actor, Admin, InvalidInputError
 from replay_common.addresses import DEFAULT_PORT
 from replay_common.connection import check_token
 from replay_server.cli.options import Command, option, read_text, with_options
 
-Client = TypeVar("Client", Actor, Learner)
+Client = TypeVar("Client", Actor, Admin)
+
+ADMIN_VARIABLE = "REPLAY_ADMIN_TOKEN"
 
 _ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
 _Address = Annotated[str, option("address", "HOST:PORT", f"Any shard of the server ({_ADDRESS}).")]
@@ -31,14 +33,19 @@ CREDENTIALS: dict[str, Any] = {
 }
 
 
-def connects(timeout: float = 5) -> Callable[[Command], Command]:
-    """Gives a command the options that `connect` takes."""
-    hints = {"address": _Address, "timeout": _Timeout, **CREDENTIALS}
+def connects(
+    timeout: float = 5, others: Mapping[str, Any] | None = None
+) -> Callable[[Command], Command]:
+    """Gives a command the options that `connect` takes, after any `others`."""
+    hints = {**(others or {}), "address": _Address, "timeout": _Timeout, **CREDENTIALS}
     return with_options(hints, address=_ADDRESS, timeout=timeout)
 
 
 def connect(client: type[Client], address: str, timeout: float, **files: Any) -> Client:
-    return client(address, connect_timeout=timeout, **read_credentials(**files))
+    credentials = read_credentials(**files)
+    if files["token_file"] is None:  # The admin token opens everything.
+        credentials["token"] = read_token(None, ADMIN_VARIABLE) or credentials["token"]
+    return client(address, connect_timeout=timeout, **credentials)
 
 
 def read_credentials(token_file: Path | None, **tls: Any) -> dict[str, Any]:
@@ -46,10 +53,10 @@ def read_credentials(token_file: Path | None, **tls: Any) -> dict[str, Any]:
     return {"token": read_token(token_file), "tls": make_tls(**tls)}
 
 
-def read_token(file: Path | None) -> str | None:
-    """The token in `file` or, with no file, in REPLAY_TOKEN."""
+def read_token(file: Path | None, variable: str = "REPLAY_TOKEN") -> str | None:
+    """The token in `file` or, with no file, in the variable."""
     if file is None:
-        return os.environ.get("REPLAY_TOKEN") or None
+        return os.environ.get(variable) or None
     if not (token := read_text(file, "token file").strip()):
         raise InvalidInputError(f"the token file {file} is empty")
     try:

@@ -11,7 +11,7 @@ import pydantic
 
 from replay_client import InvalidInputError
 from replay_common.addresses import DEFAULT_PORT
-from replay_server.cli.connection import CREDENTIALS, make_tls, read_token
+from replay_server.cli.connection import ADMIN_VARIABLE, CREDENTIALS, make_tls, read_token
 from replay_server.cli.options import read_text
 from replay_server.config import Flag, Table, explain
 from replay_server.server import Server
@@ -25,6 +25,9 @@ SETTINGS: dict[str, Any] = {
     if any(isinstance(part, Flag) for part in get_args(argument.annotation))
 } | {
     **CREDENTIALS,
+    "admin_token_file": Annotated[
+        Path | None, Flag("FILE", "Holds the admin token. Beats the variable REPLAY_ADMIN_TOKEN.")
+    ],
     "mutual_tls": Annotated[bool, Flag(None, "Demand certificates of clients too.")],
 }
 
@@ -55,13 +58,15 @@ def server_arguments(config: Path | None, flags: Mapping[str, Any]) -> dict[str,
     in_file = _read_config(config) if config else {}
     given = _validate({key: value for key, value in flags.items() if value is not None})
     tables = _merge_tables(in_file.pop("tables", {}), given.pop("tables", {}))
-    token_file = in_file.pop("token_file", None)
-    token = read_token(given.pop("token_file", None)) or read_token(token_file)
+    tokens = {}
+    for name, variable in ("token", "REPLAY_TOKEN"), ("admin_token", ADMIN_VARIABLE):
+        flag, key = (each.pop(f"{name}_file", None) for each in (given, in_file))
+        tokens[name] = read_token(flag, variable) or read_token(key, variable)
     settings = in_file | given
     ca, cert, key = (settings.pop(f"tls_{role}", None) for role in ("ca", "cert", "key"))
     tls = make_tls(ca, cert, key, settings.pop("mutual_tls", False))
     port = 0 if settings.get("peers") else DEFAULT_PORT  # With peers, 0 is the shard's own entry.
-    return {"tables": tables, "token": token, "tls": tls, "port": port} | settings
+    return {"tables": tables, "tls": tls, "port": port} | tokens | settings
 
 
 def parse_tables(specs: Iterable[str]) -> dict[str, dict[str, Any]]:
@@ -93,10 +98,11 @@ def _read_config(file: Path) -> dict[str, Any]:
 
 
 def _validate(values: Mapping[str, Any], folder: Path | None = None) -> dict[str, Any]:
-    if "token" in values:  # "did you mean token_file?" would lead to the secret being printed
+    for name in {"token", "admin_token"} & values.keys():
+        # "Did you mean token_file?" would lead to the secret being printed.
         raise InvalidInputError(
-            "the token can't stand here: set REPLAY_TOKEN, or save it in a file of its own and "
-            "give that file's path as token_file"
+            f"the token can't stand here: set REPLAY_{name.upper()}, or save it in a file of its "
+            f"own and give that file's path as {name}_file"
         )
     try:
         checked = _Types.model_validate(values, context=folder)

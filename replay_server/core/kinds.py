@@ -13,3 +13,8 @@ PARTS: dict[str, tuple[type[Intake], type[Selector]]] = {
     "prioritized": (Direct, Prioritized),
     "episodic": (WholeEpisodes, Uniform),
 }
+
+
+def can_become(kind: str, other: str) -> bool:
+    """A selector can be replaced under stored steps, but an intake can't."""
+    return kind == other or ({kind, other} <= PARTS.keys() and PARTS[kind][0] is PARTS[other][0])

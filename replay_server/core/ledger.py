@@ -29,6 +29,16 @@ class Ledger(Counts):
         self.stored_settings: tuple[float, int] | None = None
         self.origin = Counts(spec.shards)  # the counts when the present ratio began
 
+    def clear(self) -> None:
+        shards = len(self.inserted)
+        self.inserted, self.sampled, self.origin = [0] * shards, [0] * shards, Counts(shards)
+
+    def set_ratio(self, spec: TableSpec) -> None:
+        earlier, self.settings = self.settings, (spec.samples_per_insert, spec.min_size)
+        self._ratio = spec.ratio
+        if earlier != self.settings:
+            self.restart_ratio()
+
     def restart_ratio(self) -> None:
         """Call this if the counts so far were made under another ratio."""
         self.origin.merge(self.inserted, self.sampled)

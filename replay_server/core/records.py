@@ -32,9 +32,11 @@ class Code(enum.IntEnum):
     AWAITED = 32
     OPEN_EPISODES = 33
     MASSES = 34
+    DELETED = 35
     # In the files of these names.
     WEIGHTS = 40
     SYNCED = 50
+    CATALOGUE = 51
     # In a queue's journals.
     STAGE_SCHEMA = 60
     ENQUEUE = 61
@@ -43,9 +45,15 @@ class Code(enum.IntEnum):
     RELEASE = 64
     DROP = 65
     END_INPUT = 66
+    CLEAR_QUEUE = 67
+    DELETE_GROUPS = 68
     # In a queue's snapshots.
     GROUPS = 70
     QUEUE_SENDERS = 71
+    # In journals: what an admin did.
+    CLEAR = 80
+    DELETE = 81
+    SELECTION = 82
 
 
 Buffers = list[Any]  # bytes or arrays to write; memoryviews once read

@@ -22,6 +22,7 @@ from replay_server.core.kinds import PARTS
 from replay_server.core.ledger import Ledger
 from replay_server.core.reader import TableReader
 from replay_server.core.records import (
+    NUMBER,
     Buffers,
     Code,
     Encoded,
@@ -34,6 +35,7 @@ from replay_server.core.select.indexes import INDEX_BYTES, Index, Indexes, draw_
 from replay_server.core.select.selector import Urn
 from replay_server.core.senders import Senders
 from replay_server.core.store.columns import BlobColumn
+from replay_server.core.store.deleted import Deleted
 from replay_server.core.store.episodes import EpisodeStore
 from replay_server.core.store.memory import Heap
 from replay_server.core.store.ring import MAX_SLOTS, Ring
@@ -47,6 +49,25 @@ class Drawable(NamedTuple):
     oldest: int  # the position from which steps may be drawn
 
 
+def _store_type(schema: Schema) -> type[Store]:
+    return EpisodeStore if schema.episodic else Store
+
+
+def slots_for(schema: Schema, spec: TableSpec, shard: int, max_bytes: int) -> int:
+    """As many as the capacity asks for, unless that many steps could never fit in max_bytes."""
+    least = INDEX_BYTES + _store_type(schema).slot_bytes + PARTS[spec.kind][1].slot_bytes
+    least += sum(
+        field.row_bytes if spec.is_mutable(field) else spec.codec(field).least_bytes
+        for field in schema.fields
+    )
+    if least > max_bytes:
+        raise InvalidInputError(
+            f"one step of table {spec.name!r} takes {least:,.0f} bytes or more, but a "
+            f"shard's share of max_bytes is {max_bytes:,}"
+        )
+    return min(spec.share(shard), int(max_bytes / least), MAX_SLOTS)
+
+
 class TableShard:
     """Until `set_schema` it is an empty table with no fields."""
 
@@ -54,39 +75,25 @@ class TableShard:
         self, spec: TableSpec, shard: int, max_bytes: int, rng: np.random.Generator
     ) -> None:
         self.spec, self.shard, self.max_bytes, self._rng = spec, shard, max_bytes, rng
-        self._intake_type, selector_type = PARTS[spec.kind]
         self.schema, self.ring = Schema({}), Ring(1)
         self.store = Store(self.schema, spec, self.ring)
         self.intake: Intake = Direct(self.store)
-        self.selector = selector_type(spec, self.ring)
+        self.selector = PARTS[spec.kind][1](spec, self.ring)
         self.indexes = Indexes(self.store, self.selector)
         self.keys, self.ledger, self.senders = Keys(shard, spec.shards), Ledger(spec), Senders()
         self.sampled = self.stale_updates = 0
         self.newest = (0.0, 0, 0)  # the newest step's time of arrival, sender and tally
+        self.epoch, self.first = spec.id, 0  # since it was last cleared, and the position then
         self._heap = Heap()
 
     def set_schema(self, schema: Schema) -> None:
         self.spec.check_schema(schema)
-        store_type = EpisodeStore if schema.episodic else Store
-        ring = Ring(self._slots_for(schema, store_type))
-        store, selector = store_type(schema, self.spec, ring), type(self.selector)(self.spec, ring)
+        ring = Ring(slots_for(schema, self.spec, self.shard, self.max_bytes))
+        store = _store_type(schema)(schema, self.spec, ring)
+        selector = type(self.selector)(self.spec, ring)
         selector.highest = self.selector.highest  # which other shards may have told already
         self.schema, self.ring, self.store, self.selector = schema, ring, store, selector
-        self.intake, self.indexes = self._intake_type(store), Indexes(store, selector)
-
-    def _slots_for(self, schema: Schema, store_type: type[Store]) -> int:
-        """As many as the capacity asks for, unless that many steps could never fit in max_bytes."""
-        least = INDEX_BYTES + store_type.slot_bytes + self.selector.slot_bytes
-        least += sum(
-            field.row_bytes if self.spec.is_mutable(field) else self.spec.codec(field).least_bytes
-            for field in schema.fields
-        )
-        if least > self.max_bytes:
-            raise InvalidInputError(
-                f"one step of table {self.spec.name!r} takes {least:,.0f} bytes or more, but a "
-                f"shard's share of max_bytes is {self.max_bytes:,}"
-            )
-        return min(self.spec.share(self.shard), int(self.max_bytes / least), MAX_SLOTS)
+        self.intake, self.indexes = PARTS[self.spec.kind][0](store), Indexes(store, selector)
 
     def begin_keys(self, entropy: int, time_ns: int) -> None:
         """Call this at each start, so that no key is given twice."""
@@ -103,17 +110,17 @@ class TableShard:
 
     @property
     def size(self) -> int:
-        return len(self.ring)
+        return len(self.ring) - self.store.deleted.held
 
     @property
     def bytes(self) -> int:
         """With one index, so that the figure depends on the steps alone."""
-        return self.store.bytes + self.intake.bytes + int(self.size * INDEX_BYTES)
+        return self.store.bytes + self.intake.bytes + int(len(self.ring) * INDEX_BYTES)
 
     @property
     def footprint(self) -> int:
         """With the index of every view in use. This is what the limits hold."""
-        return self.bytes + int(self.size * INDEX_BYTES * max(len(self.indexes) - 1, 0))
+        return self.bytes + int(len(self.ring) * INDEX_BYTES * max(len(self.indexes) - 1, 0))
 
     # Writing.
 
@@ -211,6 +218,12 @@ class TableShard:
             positions, priorities = positions[held], priorities[held]
         self.indexes.reweighed(self.selector.update(self.ring.slot_of(positions), priorities))
 
+    def holds(self, positions: Array) -> Array:
+        held = self.ring.holds(positions)
+        if self.store.deleted.held:
+            held &= ~self.store.deleted.flags[self.ring.slot_of(positions)]
+        return held
+
     # Evicting.
 
     def skip_to(self, position: int) -> None:
@@ -280,7 +293,11 @@ class TableShard:
         return self._drawn(only(view.gather(reader, slots), labels), slots, probabilities), steps
 
     def last(self) -> Drawn:
-        slots = self.ring.slot_of(np.array([self.ring.head - 1]))
+        ring, deleted = self.ring, self.store.deleted
+        slots = ring.slot_of(np.array([ring.head - 1]))
+        if deleted.flags[slots[0]]:
+            behind = ring.read(deleted.flags, ring.tail, ring.head)[::-1].argmin()
+            slots = ring.slot_of(np.array([ring.head - 1 - behind]))
         outputs = step_view(self.schema).gather(self._reader(None, self.ring.tail), slots)
         return self._drawn(outputs, slots, np.ones(1))
 
@@ -302,15 +319,24 @@ class TableShard:
         """Records of the senders, selector and intake. Counters, rows and masses go separately."""
         lists = self.senders.sequences.items(), self.intake.open_episodes, self.senders.gaps
         yield Code.SENDERS, list(map(encode_tuples, lists))
+        if (deleted := self.store.deleted).total:
+            positions = self.ring.position_of(np.flatnonzero(deleted.flags))
+            yield Code.DELETED, [NUMBER.pack(deleted.total), positions, encode_tuples(deleted.open)]
         yield from self.selector.save()
         yield from self.intake.save()
 
     def loaders(self) -> Loaders:
-        return {Code.SENDERS: self._load_senders} | self.selector.loaders() | self.intake.loaders()
+        own: Loaders = {Code.SENDERS: self._load_senders, Code.DELETED: self._load_deleted}
+        return own | self.selector.loaders() | self.intake.loaders()
+
+    def _load_deleted(self, buffers: Buffers, relocate: Relocate) -> None:
+        positions, deleted = relocate(np.frombuffer(buffers[1], "<i8")), self.store.deleted
+        deleted.add(self.ring.slot_of(np.unique(positions[self.ring.holds(positions)])))
+        [deleted.total], deleted.open = NUMBER.unpack(buffers[0]), set(decode_tuples(buffers[2], 2))
 
     def _load_senders(self, buffers: Buffers, relocate: Relocate) -> None:
         # This record is newer than the journals that serve as blocks, so forget what they said.
-        self.senders = Senders()
+        self.senders, self.store.deleted = Senders(), Deleted(self.ring.rows)
         self.selector.awaited.clear()
         self.senders.sequences.update(decode_tuples(buffers[0], 2))
         self.senders.gaps += decode_tuples(buffers[2], 3)

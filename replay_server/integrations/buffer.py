@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from replay_client import InvalidInputError, ReplayError, Sequences, Transitions
+from replay_client import Admin, InvalidInputError, ReplayError, Sequences, Transitions
 from replay_client.reading import write_runs
 from replay_common import limits
 from replay_common.addresses import parse_addresses
@@ -151,12 +151,14 @@ class ReplayBuffer:
         return self._flushed().learner.info(self._table).size // self.n_envs
 
     def reset(self) -> None:
-        """Empties a buffer that has a server of its own."""
+        """Empties the buffer. With an `address` it clears the table there, for all its users.
+
+        If that server has a token, this needs its admin token, in REPLAY_ADMIN_TOKEN.
+        """
         if self._address is not None:
-            raise InvalidInputError(
-                f"reset can't empty table {self._table!r}, which is on a server that others may "
-                f"use: give the buffer another table"
-            )
+            with self._lock, Admin(self._address) as admin:
+                self._flushed()  # or the last adds would arrive after the clear
+                admin.clear(self._table)
         with self._lock:
             storage, self._storage, self._recorder, self._adds = self._storage, None, None, 0
             self._endings, self._copies = np.zeros(self._endings.shape, np.uint8), {}

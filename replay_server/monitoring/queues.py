@@ -5,6 +5,7 @@ import math
 import time
 
 from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.schemas import write_spec
 from replay_common.wire.versions import PROTOCOL
 from replay_server.shard.served_queue import ServedQueue
 
@@ -20,6 +21,7 @@ def queue_info(served: ServedQueue) -> pb.InfoResponse:
         protocol=PROTOCOL,
         stages=[_stage(served, number) for number in range(len(queue.stages))],
         ended=queue.ended,
+        spec=write_spec(served.spec),
     )
 
 

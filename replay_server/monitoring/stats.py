@@ -2,11 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Collection
 
 import numpy as np
 
 from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.schemas import write_spec
 from replay_common.wire.versions import PROTOCOL
 from replay_server.core.table import TableShard
 from replay_server.monitoring.ages import Ages
@@ -14,6 +14,7 @@ from replay_server.monitoring.histogram import Histogram, round_numbers
 from replay_server.monitoring.queues import queue_stats
 from replay_server.shard.served_queue import ServedQueue
 from replay_server.shard.served_table import ServedTable
+from replay_server.shard.tables import Tables
 
 _LATENCY_BOUNDS = round_numbers(-4, 1)  # seconds
 _PRIORITY_BOUNDS = round_numbers(-9, 9)
@@ -49,19 +50,29 @@ class TableMeters:
 
 
 class Stats(dict[ServedTable, TableMeters]):
-    def __init__(self, tables: Collection[ServedTable | ServedQueue]) -> None:
-        super().__init__({t: TableMeters(t) for t in tables if isinstance(t, ServedTable)})
+    def __init__(self, tables: Tables) -> None:
         self._tables = tables
+        self.follow_tables()
         self._started, self._clock_at_start = time.time(), time.monotonic()
         self._rng = np.random.default_rng()  # not a table's own, whose draws it would change
+
+    def __missing__(self, dropped: ServedTable) -> TableMeters:
+        return TableMeters(dropped)
+
+    def follow_tables(self) -> None:
+        drawn = [each for each in self._tables.served.values() if isinstance(each, ServedTable)]
+        meters = {served: self.get(served) or TableMeters(served) for served in drawn}
+        self.clear()
+        self.update(meters)
 
     async def read(self) -> pb.StatsResponse:
         response = pb.StatsResponse(
             started=self._started,
             uptime=time.monotonic() - self._clock_at_start,
             cpu_seconds=time.process_time(),
+            digest=self._tables.applied,
         )
-        for served in self._tables:
+        for served in self._tables.served.values():
             if isinstance(served, ServedQueue):
                 response.tables.append(queue_stats(served))
             else:
@@ -71,10 +82,13 @@ class Stats(dict[ServedTable, TableMeters]):
 
 
 def table_info(served: ServedTable) -> pb.InfoResponse:
-    table = served.table
-    counters = ["size", "bytes", "inserted", "sampled", "evicted", "stale_updates"]
+    table, deleted = served.table, served.table.store.deleted
     return pb.InfoResponse(
-        **{name: getattr(table, name) for name in counters},
+        **{name: getattr(table, name) for name in ("size", "bytes", "sampled", "stale_updates")},
+        inserted=table.inserted - table.first,
+        evicted=max(table.evicted - table.first - deleted.total + deleted.held, 0),
+        deleted=deleted.total,
+        spec=write_spec(table.spec),
         capacity=table.spec.share(table.shard),
         episodes=table.store.episodes,
         dropped=table.intake.dropped,
@@ -85,10 +99,11 @@ def table_info(served: ServedTable) -> pb.InfoResponse:
 
 
 def priorities_of(table: TableShard, rng: np.random.Generator) -> pb.Histogram | None:
-    size = table.size
-    ranks = rng.integers(size, size=_LOOKED_AT) if size > _LOOKED_AT else np.arange(size)
+    size, span = table.size, len(table.ring)
+    ranks = rng.integers(span, size=_LOOKED_AT) if span > _LOOKED_AT else np.arange(span)
+    ranks = ranks[table.holds(table.evicted + ranks)]
     priorities = table.selector.priorities(table.ring.slot_of(table.evicted + ranks))
-    if priorities is None or not size or not table.spec.alpha:
+    if priorities is None or not len(ranks) or not table.spec.alpha:
         return None
     histogram = Histogram(_PRIORITY_BOUNDS)
     histogram.add_all(priorities * _ROUNDING, np.full(len(ranks), size / len(ranks)))

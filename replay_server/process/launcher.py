@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from replay_common.errors import InvalidInputError, ReplayError
@@ -16,6 +17,7 @@ log = logging.getLogger("replay_server")
 
 # A shard prints READY, or else the name of one of these errors, a space, and what went wrong.
 READY = "ready"
+CATALOGUE = "catalogue "  # At any time it may print this, with a line for its next start.
 ERRORS = {each.__name__: each for each in (InvalidInputError, PortTakenError, ReplayError)}
 
 _STOP_WAIT = 8.0  # seconds; Docker kills after 10
@@ -25,6 +27,7 @@ _RESTART_ATTEMPTS = 5
 class ShardProcess:
     def __init__(self, config: ShardConfig) -> None:
         self.config = config
+        self._reader: threading.Thread | None = None
         # Not multiprocessing, which would import the user's main module again.
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", "replay_server.process.main", str(os.getpid())],
@@ -39,18 +42,37 @@ class ShardProcess:
             stdin.write(config.model_dump_json())
 
     def wait_until_serving(self) -> None:
-        assert self.process.stdout is not None
-        with self.process.stdout as stdout:
-            line = stdout.readline()
-            if line.strip() == READY:
-                return
-            report = (line + stdout.read()).strip()
+        lines = self._lines()
+        if (line := next(lines, "")).strip() == READY:
+            self._reader = threading.Thread(
+                target=list, args=[lines], name="replay shard", daemon=True
+            )
+            self._reader.start()
+            return
+        report = "".join([line, *lines]).strip()
         status = self.process.wait()
         name, _, reason = report.partition(" ")
         if name in ERRORS:
             raise ERRORS[name](reason)
         ended = f"shard {self.config.index} ended with status {status} before it served"
         raise ReplayError(report or ended)
+
+    def finish_reading(self) -> None:
+        """Call this once the process has ended."""
+        if self._reader is not None:
+            self._reader.join()
+        elif self.process.stdout is not None:
+            self.process.stdout.close()
+
+    def _lines(self) -> Iterator[str]:
+        assert self.process.stdout is not None
+        with self.process.stdout as stdout:
+            for line in stdout:
+                if not line.startswith(CATALOGUE):
+                    yield line
+                elif line.endswith("\n"):  # or the shard died as it wrote
+                    update = {"catalogue": line.removeprefix(CATALOGUE)}
+                    self.config = self.config.model_copy(update=update)
 
 
 def _environment() -> dict[str, str]:
@@ -104,17 +126,18 @@ class Launcher:
                 log.warning("shard %d did not stop in time, and was killed", shard.config.index)
                 shard.process.kill()
                 shard.process.wait()
-            if shard.process.stdout is not None:
-                shard.process.stdout.close()
+            shard.finish_reading()
         self.stopped.set()
 
     def _watch(self, shard: ShardProcess) -> None:
-        # Damage that is found later was not what the user chose to accept.
-        config, failures = shard.config.model_copy(update={"salvage": False}), 0
+        failures = 0
         while True:
             status = shard.process.wait()
             if self._stopping.wait(0.1 + failures):
                 return
+            shard.finish_reading()
+            # Damage that is found later was not what the user chose to accept.
+            config = shard.config.model_copy(update={"salvage": False})
             lost = "" if config.data_dir else ", empty, since there is no data_dir"
             log.warning(
                 "shard %d ended with status %d; restarting it%s", config.index, status, lost

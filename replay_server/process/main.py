@@ -17,18 +17,23 @@ import time
 from replay_common.errors import ReplayError
 from replay_server.config import ShardConfig
 from replay_server.core.store.memory import keep_freed_memory
-from replay_server.process.launcher import ERRORS, READY
+from replay_server.process.launcher import CATALOGUE, ERRORS, READY
 from replay_server.rpc.serving import serving
 
 
 async def _run(config: ShardConfig) -> None:
-    async with serving(config):
+    async with serving(config, _give_to_launcher):
         stop = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
         gc.freeze()  # the restored tables too
         with contextlib.suppress(BrokenPipeError):
             print(READY, flush=True)
         await stop.wait()
+
+
+def _give_to_launcher(catalogue: str) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        print(CATALOGUE + catalogue, flush=True)
 
 
 def _end_with(parent: int) -> None:

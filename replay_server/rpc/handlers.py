@@ -4,13 +4,13 @@ import collections
 import dataclasses
 import secrets
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
 import grpc
 
 from replay_common.addresses import split_address
-from replay_common.errors import InvalidInputError, ReplayError
+from replay_common.errors import InvalidInputError, ReplayError, TableDroppedError
 from replay_common.settings import table_named
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.draws import read_view, write_drawn
@@ -22,7 +22,7 @@ from replay_common.wire.inserts import (
     read_written,
     write_steps,
 )
-from replay_common.wire.schemas import read_schema, write_schema, write_spec
+from replay_common.wire.schemas import read_schema, serialized_schema, write_schema, write_spec
 from replay_common.wire.tensors import write_array
 from replay_common.wire.versions import (
     PROTOCOL,
@@ -30,47 +30,52 @@ from replay_common.wire.versions import (
     refuse_unknown_bytes,
     refuse_unknown_fields,
 )
-from replay_server.config import ShardConfig
 from replay_server.monitoring.queues import queue_info
 from replay_server.monitoring.stats import Stats, table_info
+from replay_server.rpc.admin_handlers import AdminHandlers
 from replay_server.rpc.gossip import Gossip
 from replay_server.rpc.queue_handlers import QueueStream, group_pages
 from replay_server.rpc.routing import Context, parsed, refusal_for, shortened
+from replay_server.rpc.streams import dropped, introduce, until_changed
 from replay_server.rpc.weights import Weights
 from replay_server.shard.pages import read_page
 from replay_server.shard.served_queue import ServedQueue
 from replay_server.shard.served_table import DrawRequest, ServedTable
+from replay_server.shard.tables import AnyServed, Tables
 
 _REMEMBERED_REFUSALS = 10_000
 
 Served = TypeVar("Served", ServedTable, ServedQueue)
 
 
-class Handlers:
-    def __init__(
-        self,
-        config: ShardConfig,
-        tables: Mapping[str, ServedTable | ServedQueue],
-        gossip: Gossip,
-        weights: Weights,
-    ) -> None:
-        self._config, self._tables, self._gossip, self._weights = config, tables, gossip, weights
-        self.measured = Stats(tables.values())
+class Handlers(AdminHandlers):
+    def __init__(self, tables: Tables, gossip: Gossip, weights: Weights) -> None:
+        super().__init__(tables, gossip)
+        self._config, self._weights = (config := tables.config), weights
+        self.measured = Stats(tables)
         self._place = pb.Place(index=config.index, shards=len(config.peers))
-        self._schemas: dict[ServedTable, bytes] = {}  # serialized, for every batch
         # If a refusal's reply is lost, the request that is sent again must not pass for stored.
         self._refusals: collections.OrderedDict[tuple[str, int, int], pb.Refusal]
         self._refusals = collections.OrderedDict()
+        tables.on_change = self._follow_tables
+        self._follow_tables()
+
+    def _follow_tables(self) -> None:
+        self.measured.follow_tables()
+        self._gossip.follow_tables()
 
     async def describe(self, request: pb.DescribeRequest, _: Context) -> pb.DescribeResponse:
+        alive = await self._gossip.probe(request.probe[: len(self._config.peers)])
         return pb.DescribeResponse(
             cluster=self._config.cluster,
             place=self._place,
             peers=self._config.peers,
             one_host=len({split_address(peer)[0] for peer in self._config.peers}) == 1,
-            tables=[write_spec(served.spec) for served in self._tables.values()],
+            tables=[write_spec(served.spec) for served in self._tables.served.values()],
             protocol=PROTOCOL,
-            alive=await self._gossip.probe(request.probe[: len(self._config.peers)]),
+            alive=alive,
+            digest=self._tables.applied,
+            busy=self._tables.is_busy,
         )
 
     async def declare(self, request: pb.DeclareRequest, context: Context) -> pb.DeclareResponse:
@@ -81,11 +86,13 @@ class Handlers:
         response = pb.DeclareResponse(
             turn=served.turns, schema=schema, max_bytes=served.table.max_bytes
         )
+        response.decider = self._tables.catalogue.entry(request.table).decider
         served.turns += request.take_turn
         return response
 
     async def insert(self, context: Context) -> None:
-        if (raw := await context.read()) is grpc.aio.EOF:
+        requests = self._requests(context)
+        if (raw := await anext(requests, None)) is None:
             return
         request = parsed(pb.InsertRequest, raw)
         served = self._served(self._open(request))
@@ -96,11 +103,11 @@ class Handlers:
             raise InvalidInputError(
                 f"table {served.spec.name!r} holds {own}, but this actor began with {schema}"
             )
-        with served.absence.connected(sender):
+        with until_changed(served), served.absence.connected(sender):
             first = await self._answer_insert(served, sender, request, raw, context)
-            first.spec.CopyFrom(write_spec(served.spec))
+            introduce(first.spec, served.spec)
             await context.write(first)
-            async for raw in _requests(context):
+            async for raw in requests:
                 request = pb.InsertRequest.FromString(raw)
                 await context.write(
                     await self._answer_insert(served, sender, request, raw, context)
@@ -134,27 +141,35 @@ class Handlers:
         return pb.InsertResponse(sequence=request.sequence, refusal=refusal)
 
     async def sample(self, context: Context) -> None:
-        served = None
-        async for raw in _requests(context):
-            request, response = pb.SampleRequest.FromString(raw), pb.SampleResponse()
-            if served is None:
-                served = self._served(self._open(request))
-                response.spec.CopyFrom(write_spec(served.spec))
-            start, drawn = time.perf_counter(), []
-            try:
-                refuse_unknown_bytes(request, raw)
-                if request.HasField("updates"):
-                    await self._update(served, request.updates)
-                    response.warning = served.changes.trouble
-                if request.HasField("draw"):
-                    _check_client(served, context)
-                    drawn = await self._draw(served, request.draw, response)
-                    self.measured[served].answered("sample", start)
-                elif request.HasField("updates"):
-                    self.measured[served].answered("update", start)
-            except Exception as error:
-                response = pb.SampleResponse(refusal=refusal_for(error, context))
-            await context.write(serialized(response, *drawn))
+        requests = self._requests(context)
+        if (raw := await anext(requests, None)) is None:
+            return
+        served = self._served(self._open(pb.SampleRequest.FromString(raw)))
+        introduce((first := pb.SampleResponse()).spec, served.spec)
+        with until_changed(served):
+            await context.write(await self._answer_sample(served, raw, first, context))
+            async for raw in requests:
+                response = pb.SampleResponse()
+                await context.write(await self._answer_sample(served, raw, response, context))
+
+    async def _answer_sample(
+        self, served: ServedTable, raw: bytes, response: pb.SampleResponse, context: Context
+    ) -> bytes:
+        request, start, drawn = pb.SampleRequest.FromString(raw), time.perf_counter(), []
+        try:
+            refuse_unknown_bytes(request, raw)
+            if request.HasField("updates"):
+                await self._update(served, request.updates)
+                response.warning = served.changes.trouble
+            if request.HasField("draw"):
+                _check_client(served, context)
+                drawn = await self._draw(served, request.draw, response)
+                self.measured[served].answered("sample", start)
+            elif request.HasField("updates"):
+                self.measured[served].answered("update", start)
+        except Exception as error:
+            response = pb.SampleResponse(refusal=refusal_for(error, context))
+        return serialized(response, *drawn)
 
     async def _draw(
         self, served: ServedTable, draw: pb.Draw, response: pb.SampleResponse
@@ -171,7 +186,7 @@ class Handlers:
             draw.newest,
         )
         status.mass, drawn, shortfall = await served.draw(request)
-        status.size, status.full = table.size, table.evicted > 0
+        status.size, status.full = table.size, table.evicted > table.first
         status.version, status.protocol = served.waiting.version, PROTOCOL
         status.inserted.extend(table.ledger.inserted)
         status.sampled.extend(table.ledger.credited)
@@ -180,7 +195,7 @@ class Handlers:
         if drawn is None:
             return []
         self.measured[served].ages.drew(drawn.keys, time.time())
-        return [write_drawn(response.DRAWN_FIELD_NUMBER, drawn, self._schema(served))]
+        return [write_drawn(response.DRAWN_FIELD_NUMBER, drawn, serialized_schema(drawn.schema))]
 
     async def update_priorities(
         self, request: pb.UpdatePrioritiesRequest, _: Context
@@ -215,12 +230,14 @@ class Handlers:
             response.time, response.writer, response.tally = served.table.newest
             drawn = served.table.last()
             drawn.unpack(drawn.chunks.keys() - drawn.schema.varying)
-            framed = write_drawn(response.DRAWN_FIELD_NUMBER, drawn, self._schema(served))
+            framed = write_drawn(
+                response.DRAWN_FIELD_NUMBER, drawn, serialized_schema(drawn.schema)
+            )
             return serialized(response, framed)
         return response
 
     async def info(self, request: pb.InfoRequest, _: Context) -> pb.InfoResponse:
-        served = table_named(request.table, self._tables)
+        served = self._named(request.table)
         return queue_info(served) if isinstance(served, ServedQueue) else table_info(served)
 
     async def stats(self, request: pb.StatsRequest, _: Context) -> pb.StatsResponse:
@@ -233,9 +250,9 @@ class Handlers:
         stop = min(request.stop, table.inserted) if request.HasField("stop") else table.inserted
         schema = write_schema(table.schema) if table.schema else None
         response = pb.ReadResponse(schema=schema, start=start, stop=start, inserted=table.inserted)
-        if start < stop:
-            steps = read_page(table, start, stop)
-            response.stop = start + steps.count
+        response.size = table.size
+        steps, response.stop = read_page(table, start, max(start, stop))
+        if steps is not None:
             if steps.runs is not None:
                 write_array(response.writers, steps.runs["sender"])
             plain = dataclasses.replace(table.spec, compression="none")
@@ -246,20 +263,23 @@ class Handlers:
         return response
 
     async def queue(self, context: Context) -> None:
-        stream = None
-        async for raw in _requests(context):
-            request = pb.QueueRequest.FromString(raw)
-            if stream is None:
-                served = self._of_kind(self._open(request), ServedQueue)
-                stream = QueueStream(served, request.open.writer, context)
+        requests = self._requests(context)
+        if (raw := await anext(requests, None)) is None:
+            return
+        request = pb.QueueRequest.FromString(raw)
+        served = self._of_kind(self._open(request), ServedQueue)
+        stream = QueueStream(served, request.open.writer, context)
+        with until_changed(served):
             await context.write(await stream.answer(request, raw))
+            async for raw in requests:
+                await context.write(await stream.answer(pb.QueueRequest.FromString(raw), raw))
 
     async def read_groups(self, request: pb.ReadGroupsRequest, context: Context) -> None:
         for page in group_pages(self._of_kind(request.table, ServedQueue), request.most):
             await context.write(page)
 
     async def publish(self, context: Context) -> pb.PublishResponse:
-        pieces = (parsed(pb.WeightsPiece, raw) async for raw in _requests(context))
+        pieces = (parsed(pb.WeightsPiece, raw) async for raw in self._requests(context))
         return pb.PublishResponse(warning=await self._weights.receive(pieces))
 
     async def await_weights(
@@ -276,16 +296,22 @@ class Handlers:
     async def gossip(self, request: pb.News, _: Context) -> pb.News:
         return await self._gossip.answer(request)
 
-    def _schema(self, served: ServedTable) -> bytes:
-        if served not in self._schemas:
-            self._schemas[served] = write_schema(served.table.schema).SerializeToString()
-        return self._schemas[served]
+    async def _requests(self, context: Context) -> AsyncIterator[Any]:
+        while (raw := await context.read()) is not grpc.aio.EOF:
+            if self._gossip.is_behind:
+                await self._gossip.catch_up()
+            yield raw
+
+    def _named(self, name: str) -> AnyServed:
+        if name not in self._tables.served and self._tables.catalogue.entry(name).dropped:
+            raise TableDroppedError(f"there is no table {name!r}: it was dropped")
+        return table_named(name, self._tables.served)
 
     def _served(self, name: str) -> ServedTable:
         return self._of_kind(name, ServedTable)
 
     def _of_kind(self, name: str, kind: type[Served]) -> Served:
-        if not isinstance(served := table_named(name, self._tables), kind):
+        if not isinstance(served := self._named(name), kind):
             raise served.spec.wrong_kind()
         return served
 
@@ -299,7 +325,10 @@ class Handlers:
                 f"this is shard {ours.index} of {ours.shards}, but the client knew it as shard "
                 f"{theirs.index} of {theirs.shards}: the cluster has changed, so make a new client"
             )
-        return request.open.table
+        name = request.open.table
+        if request.open.HasField("id") and request.open.id != self._named(name).spec.id:
+            raise dropped(name)
+        return name
 
 
 def _check_client(served: ServedTable, context: Context) -> None:
@@ -309,11 +338,6 @@ def _check_client(served: ServedTable, context: Context) -> None:
     if varies and PROTOCOL_KEY not in dict(context.invocation_metadata() or ()):
         raise InvalidInputError(
             f"table {spec.name!r} has text, bytes, ragged or jpeg fields, which need version "
-            f"{PROTOCOL} of the protocol, and this client speaks version 1: upgrade it. A "
+            f"2 of the protocol, and this client speaks version 1: upgrade it. A "
             f"client of your own says '{PROTOCOL_KEY}: {PROTOCOL}' in each call's metadata"
         )
-
-
-async def _requests(context: Context) -> AsyncIterator[Any]:
-    while (raw := await context.read()) is not grpc.aio.EOF:
-        yield raw

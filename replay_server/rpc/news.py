@@ -10,7 +10,7 @@ _MAX_HEARD_COUNT = 1 << 60  # leaves room to count on, in messages and in files
 
 def tell(served: ServedTable, news: pb.News.Table) -> None:
     ledger = served.table.ledger
-    news.highest_priority = served.table.selector.highest
+    news.epoch, news.highest_priority = served.table.epoch, served.table.selector.highest
     news.inserted.extend(ledger.inserted)
     news.sampled.extend(ledger.sampled)
     news.ratio.samples_per_insert, news.ratio.min_size = ledger.settings
@@ -20,6 +20,8 @@ def tell(served: ServedTable, news: pb.News.Table) -> None:
 
 def hear(served: ServedTable, news: pb.News.Table) -> None:
     spec, selector, ledger = served.spec, served.table.selector, served.table.ledger
+    if news.epoch != served.table.epoch:  # or the counts from before a clear would come back
+        return
     has_ratio = news.HasField("ratio")  # a shard of protocol 1 doesn't tell it
     for counts in (news, news.ratio) if has_ratio else (news,):
         if not len(counts.inserted) == len(counts.sampled) == spec.shards:

@@ -19,10 +19,11 @@ from replay_common.wire.queues import (
     read_take,
     write_groups,
 )
-from replay_common.wire.schemas import write_schema, write_spec
+from replay_common.wire.schemas import write_schema
 from replay_common.wire.versions import refuse_unknown_fields
 from replay_server.core.queue.group import Group, joined, pages
 from replay_server.rpc.routing import Context, refusal_for
+from replay_server.rpc.streams import introduce
 from replay_server.shard.served_queue import ServedQueue
 
 
@@ -42,7 +43,7 @@ class QueueStream:
     async def answer(self, request: pb.QueueRequest, raw: bytes) -> bytes:
         response, frames, self._raw = pb.QueueResponse(), [], raw
         if request.HasField("open"):
-            response.spec.CopyFrom(write_spec(self._spec))
+            introduce(response.spec, self._spec)
         try:
             refuse_unknown_fields(request)
             if request.release:

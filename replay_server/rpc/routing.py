@@ -16,6 +16,7 @@ from replay_common.errors import (
     QueueEndedError,
     ReplayError,
     ReplayTimeoutError,
+    TableDroppedError,
 )
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.versions import (
@@ -46,11 +47,13 @@ _CODES = {  # The first that fits counts.
 }
 
 
-def route(handlers: object, connections: ConnectionLimits) -> grpc.GenericRpcHandler:
+def route(
+    handlers: object, connections: ConnectionLimits, catch_up: Callable[[], Awaitable[None]]
+) -> grpc.GenericRpcHandler:
     """A call such as UpdatePriorities goes to `handlers.update_priorities`.
 
     A handler of one request gets it parsed. A stream's handler reads bytes from its context, so
-    that the journal can keep them as they came.
+    that the journal can keep them as they came. All but other shards wait for `catch_up`.
     """
     methods = {}
     for method in SERVICE.methods:
@@ -59,7 +62,9 @@ def route(handlers: object, connections: ConnectionLimits) -> grpc.GenericRpcHan
         streams = [method.client_streaming, method.server_streaming]
         kind = "_".join("stream" if streaming else "unary" for streaming in streams)
         methods[method.name] = getattr(grpc, f"{kind}_rpc_method_handler")(
-            _guarded(handler, request_type, connections),
+            _guarded(
+                handler, request_type, connections, None if request_type is pb.News else catch_up
+            ),
             # gRPC would hide an error raised here for a lone request, so `_guarded` checks that.
             request_deserializer=(
                 None if request_type else functools.partial(checked_size, method.input_type)
@@ -74,18 +79,25 @@ def _serialized(response: Message | bytes) -> bytes:
 
 
 def _guarded(
-    handler: Callable[..., Awaitable[Any]], request_type: Any, connections: ConnectionLimits
+    handler: Callable[..., Awaitable[Any]],
+    request_type: Any,
+    connections: ConnectionLimits,
+    catch_up: Callable[[], Awaitable[None]] | None,
 ) -> Any:
     @functools.wraps(handler)
     async def guarded(request: Any, context: Context) -> Any:
         try:
             with connections.call_from(context.peer()):
+                if catch_up is not None:
+                    await catch_up()
                 if request_type is None:
                     return await handler(context)
                 raw = checked_size(request_type.DESCRIPTOR, request)
                 return await handler(parsed(request_type, raw), context)
         except TooManyCallsError as error:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+        except TableDroppedError as error:
+            await context.abort(grpc.StatusCode.NOT_FOUND, reason_for(error, context))
         except (InvalidInputError, DecodeError) as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, reason_for(error, context))
         except grpc.aio.BaseError:  # the call is over already

@@ -2,18 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable
 
 import grpc
-import numpy as np
 
 from replay_common import limits
 from replay_common.addresses import join_address
 from replay_common.tls import read_pems
-from replay_server.config import ShardConfig, Table, spec_of
-from replay_server.core.queue.queue import Queue
-from replay_server.core.table import TableShard
+from replay_server.config import ShardConfig
 from replay_server.machine import PortTakenError
 from replay_server.rpc.connections import MAX_CALLS, ConnectionLimits
 from replay_server.rpc.gossip import Gossip
@@ -22,10 +18,8 @@ from replay_server.rpc.routing import route
 from replay_server.rpc.standard import standard_services
 from replay_server.rpc.token import TokenCheck
 from replay_server.rpc.weights import Weights
-from replay_server.shard.budget import Budget
-from replay_server.shard.served_queue import ServedQueue
-from replay_server.shard.served_table import ServedTable
-from replay_server.storage.directory import open_directory
+from replay_server.shard.tables import open_tables
+from replay_server.storage.disk_log import BACKGROUND
 from replay_server.storage.weights import weights_file
 
 _FILES_PER_TABLE = 3  # two journals and a snapshot
@@ -46,53 +40,38 @@ _OPTIONS = [
 
 
 @contextlib.asynccontextmanager
-async def serving(config: ShardConfig) -> AsyncIterator[None]:
+async def serving(config: ShardConfig, keep: Callable[[str], None]) -> AsyncIterator[None]:
+    """`keep` is for `open_tables`."""
+    # Made first, since it raises the limit on open files.
     table_files = 0 if config.data_dir is None else _FILES_PER_TABLE * len(config.tables)
     connections = ConnectionLimits(kept_files=table_files + len(config.peers))
-    budget = Budget(config)
-    parts = [_new_table(table, config, budget) for table in config.tables]
     async with contextlib.AsyncExitStack() as stack:
-        logs = await stack.enter_async_context(open_directory(config, parts, budget.enforce))
-        gossip = Gossip(config)
-        tables: dict[str, ServedTable | ServedQueue] = {}
-        for part, changes in zip(parts, logs, strict=True):
-            if isinstance(part, Queue):
-                tables[part.spec.name] = queue = ServedQueue(part, changes, budget)
-                stack.callback(queue.lapses.close)
-            else:
-                tables[part.spec.name] = ServedTable(part, changes, budget)
-        sharded = {name: each for name, each in tables.items() if isinstance(each, ServedTable)}
-        await stack.enter_async_context(gossip.gossiping(sharded))
-
-        handlers = Handlers(config, tables, gossip, Weights(weights_file(config), budget))
+        tables = await stack.enter_async_context(open_tables(config, keep))
+        gossip = Gossip(tables)
+        handlers = Handlers(tables, gossip, Weights(weights_file(config), tables.budget))
         if config.metrics_port is not None:
             # Only now, since its HTTP server would slow the start of every shard.
             from replay_server.monitoring.metrics import serving_metrics
 
             stack.enter_context(serving_metrics(config, config.metrics_port, handlers.measured))
+        tokens = config.token, config.admin_token
         server = grpc.aio.server(
-            handlers=[route(handlers, connections), *standard_services()],
-            interceptors=[TokenCheck(config.token)] if config.token else [],
+            handlers=[route(handlers, connections, gossip.catch_up), *standard_services()],
+            interceptors=[TokenCheck(*tokens)] if any(tokens) else [],
             options=[*_OPTIONS, ("grpc.max_allowed_incoming_connections", connections.sockets)],
         )
         _listen(server, config)
-        stack.push_async_callback(_stop, server, asyncio.all_tasks())
+        stack.push_async_callback(_stop, server)
         await server.start()
+        await stack.enter_async_context(gossip.gossiping())
         yield
 
 
-def _new_table(table: Table, config: ShardConfig, budget: Budget) -> TableShard | Queue:
-    spec, index = spec_of(table, len(config.peers)), config.index
-    if spec.traits.queue:
-        return Queue(spec, index, budget.queue_bytes(table.name))
-    seed = None if config.seed is None else [config.seed, index, *table.name.encode()]
-    return TableShard(spec, index, budget.max_bytes(table.name), np.random.default_rng(seed))
-
-
-async def _stop(server: grpc.aio.Server, others: set[asyncio.Task[Any]]) -> None:
+async def _stop(server: grpc.aio.Server) -> None:
     await server.stop(None)
     # gRPC ends each handler a moment later, and logs a traceback for any that the loop cancels.
-    if handlers := asyncio.all_tasks() - others:
+    tasks = asyncio.all_tasks() - {asyncio.current_task()}
+    if handlers := [task for task in tasks if task.get_name() != BACKGROUND]:
         await asyncio.wait(handlers, timeout=1)
 
 

@@ -36,6 +36,9 @@ class Absence:
                 del self._streams[sender]
                 self._await_return(sender, _GRACE)
 
+    def close(self) -> None:
+        self._dismiss = lambda sender, episodes: None
+
     def _await_return(self, sender: int, delay: float) -> None:
         loop = asyncio.get_running_loop()
         self._timers[sender] = loop.call_later(delay, self._give_up, sender, self._searches)

@@ -1,12 +1,14 @@
 """Keeps a shard's tables inside their memory, and its batches inside what is left."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from replay_common.limits import MIB, within
-from replay_server.config import ShardConfig, spec_of
+from replay_common.settings import TableSpec
+from replay_server.config import ShardConfig, Table, spec_of
 from replay_server.core.queue.queue import Queue
 from replay_server.core.table import TableShard
+from replay_server.storage.change_log import Stored
 
 log = logging.getLogger("replay_server")
 
@@ -22,26 +24,41 @@ class Budget:
     A queue can't yield, so it takes in no more than an equal share of that rest.
     """
 
-    def __init__(self, config: ShardConfig) -> None:
+    def __init__(self, config: ShardConfig, tables: Collection[Table] = ()) -> None:
+        self._config, self._memory = config, config.memory
+        self._watchers: dict[TableShard, Callable[[], None]] = {}
+        self._sharing: dict[TableShard, int] = {}  # and the bytes that each takes
+        self._queues: list[Queue] = []
+        self._warned: set[str] = set()
+        self.plan(tables)
+
+    def plan(self, tables: Collection[Table]) -> None:
+        """Shares out the memory anew. Then give each table its `max_bytes`."""
+        config = self._config
         self._own: dict[str, int] = {}
-        for table in config.tables:
+        for table in tables:
             holders = spec_of(table, len(config.peers)).holders
             if config.index not in holders:
                 self._own[table.name] = 0
             elif table.max_bytes:
                 self._own[table.name] = table.max_bytes // len(holders)
-        self._sharers = len(config.tables) - len(self._own)
+        self._sharers = len(tables) - len(self._own)
         safe = int(max(config.memory - _PROCESS_BYTES, 32 * MIB) * _TABLES_SHARE)
         self._shared = max(safe - sum(self._own.values()), safe // 10)  # never starved outright
         # Judged by what the tables may come to hold, so that weights that fit once always fit.
         sharing = self._shared if self._sharers else 0
-        tables = min(sum(self._own.values()) + sharing, safe)
-        self.weights_room = max(config.memory - _PROCESS_BYTES - tables, 2 * SMALL_BATCH_BYTES)
-        self._memory = config.memory
-        self._watchers: dict[TableShard, Callable[[], None]] = {}
-        self._sharing: dict[TableShard, int] = {}  # and the bytes that each takes
-        self._queues: list[Queue] = []
-        self._warned: set[str] = set()
+        taken = min(sum(self._own.values()) + sharing, safe)
+        self.weights_room = max(config.memory - _PROCESS_BYTES - taken, 2 * SMALL_BATCH_BYTES)
+        self._sharing = {
+            t: size for t, size in self._sharing.items() if t.spec.name not in self._own
+        }
+
+    def forget(self, part: Stored) -> None:
+        self._warned.discard(part.spec.name)
+        self._queues = [each for each in self._queues if each is not part]
+        if isinstance(part, TableShard):
+            self._watchers.pop(part, None)
+            self._sharing.pop(part, None)
 
     @property
     def spare(self) -> int:
@@ -59,11 +76,10 @@ class Budget:
             most = max(self.spare // _BATCH_COPIES, SMALL_BATCH_BYTES)
             within("bytes in one batch, given this shard's spare memory", size, most)
 
-    def max_bytes(self, name: str) -> int:
-        return self._own.get(name, self._shared)
-
-    def queue_bytes(self, name: str) -> int:
-        return self._own[name] if name in self._own else self._shared // self._sharers
+    def max_bytes(self, spec: TableSpec) -> int:
+        if spec.name in self._own:
+            return self._own[spec.name]
+        return self._shared // self._sharers if spec.traits.queue else self._shared
 
     def watch_queue(self, queue: Queue) -> None:
         if queue.shard in queue.spec.holders:
@@ -94,7 +110,7 @@ class Budget:
             self._sharing[table] = table.footprint - allowance
             trimmed += self._share_out()
         self._report(trimmed)
-        if table.evicted and table.ring.slots < table.spec.share(table.shard):
+        if table.evicted > table.first and table.ring.slots < table.spec.share(table.shard):
             self._warn_once(table)
 
     def _report(self, trimmed: list[TableShard]) -> None:
@@ -121,7 +137,7 @@ class Budget:
         if spec.name in self._warned or not table.size:
             return
         self._warned.add(spec.name)
-        step_bytes = (table.bytes - table.intake.claimed_bytes) / table.size
+        step_bytes = (table.bytes - table.intake.claimed_bytes) / len(table.ring)
         log.warning(
             "table %r is evicting for bytes, with %s of this shard's %s steps held, to stay within "
             "%s. Its capacity would need max_bytes of about %s over all shards",

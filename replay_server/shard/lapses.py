@@ -33,6 +33,12 @@ class Lapses:
             self._heard.move_to_end(lease)
         self._keep_ticking()
 
+    def restart(self, seconds: float) -> None:
+        """With another length of lease, which clients must first connect again to learn."""
+        self._seconds, self._tick = seconds, min(seconds / 10, _LONGEST_TICK)
+        self._heard = collections.OrderedDict.fromkeys(self._heard, _GRACE_AFTER_RESTART)
+        self._now, self._read_at = 0.0, self._clock()
+
     def forget(self, lease: int) -> None:
         self._heard.pop(lease, None)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from replay_common import limits
+from replay_common.arrays import Array
 from replay_common.errors import (
     InputEndedError,
     InvalidInputError,
@@ -19,17 +20,22 @@ from replay_common.errors import (
 from replay_common.groups import Groups
 from replay_common.leases import Ack, Take
 from replay_common.schema import Schema
+from replay_common.settings import TableSpec
 from replay_common.views.choice import choose
 from replay_common.views.items import Items
 from replay_server.core.queue.group import Group, joined
 from replay_server.core.queue.queue import Queue
 from replay_server.core.queue.takes import offer, why_waiting
+from replay_server.core.store.memory import trim_heap
 from replay_server.shard.budget import SMALL_BATCH_BYTES, Budget
 from replay_server.shard.lapses import Lapses
+from replay_server.shard.served import Served
 from replay_server.shard.waiting import Waiters, some_wait
 from replay_server.storage.change_log import ChangeLog, DiskError
 from replay_server.storage.queue.changes import (
     Acknowledge,
+    ClearQueue,
+    DeleteGroups,
     DropBelow,
     EndInput,
     Enqueue,
@@ -50,7 +56,7 @@ class _Turn:
     answer: asyncio.Future[Groups]
 
 
-class ServedQueue:
+class ServedQueue(Served[Queue]):
     """`clock` is the one by which leases lapse."""
 
     def __init__(
@@ -60,7 +66,8 @@ class ServedQueue:
         budget: Budget,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.queue, self.spec, self.changes, self._budget = queue, queue.spec, changes, budget
+        super().__init__(queue, changes, budget)
+        self.queue = queue
         self.lapses = Lapses(self.spec.lease, queue.leases, self._lapse, clock)
         self.actors, self.takers = Waiters(), Waiters()
         self._turns: list[dict[int, _Turn]] = [{} for _ in queue.stages]  # by lease, oldest first
@@ -286,6 +293,36 @@ class ServedQueue:
         self._over[lease] = None
         if len(self._over) > _REMEMBERED_LEASES:
             self._over.popitem(last=False)
+
+    # What an admin does.
+
+    def alter(self, spec: TableSpec, max_bytes: int) -> None:
+        if spec.lease != self.spec.lease:
+            self.lapses.restart(spec.lease)
+        self.queue.spec, self.queue.max_bytes = spec, max_bytes
+        self._changed.set()
+        self._serve()
+
+    def clear(self, epoch: int) -> None:
+        self._remove(ClearQueue(epoch))
+        trim_heap()
+
+    def delete(self, keys: Array) -> int:
+        before = self.queue.size
+        self._remove(DeleteGroups(keys))
+        return before - self.queue.size
+
+    def close(self) -> None:
+        self.lapses.close()
+        for turns in self._turns:
+            turns.clear()
+
+    def _remove(self, change: QueueChange) -> None:
+        leases = set(self.queue.leases)
+        self._apply_anyway(change)
+        for lease in leases - self.queue.leases.keys():
+            self._close(lease)
+        self._serve()
 
     # The journal.
 

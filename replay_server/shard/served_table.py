@@ -15,17 +15,23 @@ from replay_common.drawn import Drawn
 from replay_common.draws import Shortfall
 from replay_common.errors import ReplayError
 from replay_common.schema import Schema
+from replay_common.settings import TableSpec
 from replay_common.steps import Insertion, Name, names_of
 from replay_common.views.choice import Choice, Paths, choose
 from replay_common.views.view import View
+from replay_server.core import altering
 from replay_server.core.table import TableShard
 from replay_server.shard.absence import Absence
 from replay_server.shard.budget import SMALL_BATCH_BYTES, Budget
+from replay_server.shard.served import Served
 from replay_server.shard.waiting import Waiting
 from replay_server.storage.change_log import Change, ChangeLog, DiskError
 from replay_server.storage.ring.changes import (
+    Clear,
+    Delete,
     Dismiss,
     Insert,
+    Select,
     SetSchema,
     Truncate,
     UpdatePriorities,
@@ -57,15 +63,16 @@ class DrawResult(NamedTuple):
     shortfall: Shortfall | None = None
 
 
-class ServedTable:
+class ServedTable(Served[TableShard]):
     def __init__(self, table: TableShard, changes: ChangeLog, budget: Budget) -> None:
-        self.table, self.spec, self.changes, self._budget = table, table.spec, changes, budget
+        super().__init__(table, changes, budget)
+        self.table = table
         self.waiting = Waiting(table)
         self.absence = Absence(table, self.dismiss)
         self.turns = 0
         self.on_news: Callable[[], None] = lambda: None  # that other shards should hear soon
         self.on_arrival: Callable[[int], None] = lambda first_position: None
-        budget.watch(table, changes.append_counters)
+        budget.watch(table, lambda: self.changes.append_counters())
 
     def declare(self, schema: Schema) -> Schema:
         """The table's schema, which is this one if it had none."""
@@ -151,7 +158,8 @@ class ServedTable:
         self._budget.enforce(table)
         self.changes.append_counters()
         self.waiting.grew()
-        filling = inserted < self.spec.min_size  # the others must know, in case this shard is lost
+        # While it fills, the others must know, in case this shard is lost.
+        filling = inserted - table.first < self.spec.min_size
         if self.spec.ratio or filling or table.selector.highest > highest:
             self.on_news()
 
@@ -171,7 +179,7 @@ class ServedTable:
             with contextlib.suppress(DiskError):
                 self.changes.append(change)
             change.apply(table)
-        stale = len(change.positions) - int(np.count_nonzero(table.ring.holds(change.positions)))
+        stale = len(change.positions) - int(np.count_nonzero(table.holds(change.positions)))
         table.stale_updates += stale
         self.changes.append_counters()
         if table.selector.highest > highest:
@@ -232,3 +240,40 @@ class ServedTable:
             limits.within("bytes in one batch", size, limits.MAX_BATCH_BYTES)
             sent = choice.step_bytes(self.spec if packed else None)
             self._budget.check_batch(count * choice.view.cost(sent))
+
+    # What an admin does.
+
+    def check(self, spec: TableSpec, max_bytes: int) -> None:
+        altering.move_for(self.table, spec, max_bytes)
+
+    def alter(self, spec: TableSpec, max_bytes: int) -> None:
+        self.check(spec, max_bytes)
+        if (selection := altering.selection(spec)) != altering.selection(self.spec):
+            self._change(Select(selection))
+        altering.set_limits(self.table, spec, max_bytes)
+        self._changed()
+
+    def clear(self, epoch: int) -> None:
+        self._change(Clear(epoch))
+        self._changed()
+
+    def delete(self, keys: Array) -> int:
+        change = Delete(*altering.to_delete(self.table, keys))
+        if len(change.positions):
+            self._change(change)
+            self._changed()
+        return len(change.positions)
+
+    def close(self) -> None:
+        self.absence.close()
+
+    def _change(self, change: Change[TableShard]) -> None:
+        self.changes.append_soon(change)
+        change.apply(self.table)
+
+    def _changed(self) -> None:
+        if not self.is_dropped:
+            self._budget.enforce(self.table)
+        self.changes.append_counters()
+        self.waiting.grew()
+        self.waiting.drew()

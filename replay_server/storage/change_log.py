@@ -1,6 +1,8 @@
 """What a served table asks of its storage."""
 
 import abc
+import contextlib
+from collections.abc import AsyncIterator
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from replay_common.errors import InvalidInputError, ReplayError
@@ -17,6 +19,8 @@ class Stored(Protocol):
 
     spec: TableSpec
     shard: int
+    epoch: int
+    max_bytes: int
 
     @property
     def size(self) -> int: ...
@@ -80,3 +84,17 @@ class ChangeLog:
 
     async def confirm(self) -> None:
         """Waits until what was appended is as safe as `fsync` promises, or raises DiskError."""
+
+    async def sync(self) -> None:
+        """Waits until what was appended would survive a power cut, or raises DiskError."""
+
+    @contextlib.asynccontextmanager
+    async def between_snapshots(self) -> AsyncIterator[None]:
+        """A snapshot reads the table as it goes, so what an admin does has to wait for its end."""
+        yield
+
+    async def free_room(self) -> None:
+        """Call this after a clear, and `between_snapshots`. It never raises."""
+
+    async def close(self) -> None:
+        pass

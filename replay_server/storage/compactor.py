@@ -32,6 +32,7 @@ class Compactor(abc.ABC, Generic[T]):
         self.journal_has_gaps = False
         self._due, self._idle = asyncio.Event(), asyncio.Event()
         self._idle.set()
+        self.turn = asyncio.Lock()  # held while a snapshot is taken
 
     @abc.abstractmethod
     def _journal_is_long(self) -> bool: ...
@@ -46,6 +47,10 @@ class Compactor(abc.ABC, Generic[T]):
     def _committed(self) -> None:
         """The last writer's snapshot is now the table's."""
 
+    def delete_steps(self) -> None:
+        """The table was cleared. Deletes the files that a restore will not read."""
+        return None
+
     async def start(self) -> None:
         """Leaves a sound snapshot, and no file that isn't needed."""
         restore = self._restore
@@ -53,6 +58,8 @@ class Compactor(abc.ABC, Generic[T]):
             await self._save(damaged=restore.damaged, is_first=True)
         else:
             self._delete_unused(restore.state.generation)
+            if restore.state.epoch < self.table.epoch:  # it stopped before it had freed the room
+                self._due.set()
 
     def journal_grew(self, size: int) -> None:
         self._journal_bytes += size
@@ -63,6 +70,9 @@ class Compactor(abc.ABC, Generic[T]):
         """Starts a snapshot if one is due."""
         if self._idle.is_set() and self._journal_is_long():
             self._due.set()
+
+    def snapshot_soon(self) -> None:
+        self._due.set()
 
     def journal_failed(self) -> None:
         self.journal_has_gaps = True
@@ -77,7 +87,8 @@ class Compactor(abc.ABC, Generic[T]):
         while True:
             await self._due.wait()
             try:
-                await self.take_snapshot()
+                async with self.turn:
+                    await self.take_snapshot()
                 pause = _FIRST_RETRY
             except OSError as error:
                 log.warning("table %r: a snapshot failed: %s", self.table.spec.name, error)

@@ -1,186 +1,194 @@
-"""A shard's folder in the data directory: its format, its lock, and a folder for each table."""
+"""Where a shard keeps its catalogue and its tables: in the data directory, or nowhere."""
 
+import asyncio
 import contextlib
-import fcntl
-import hashlib
-import json
 import logging
-import re
 import secrets
+import shutil
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from replay_common.errors import InvalidInputError, ReplayError
+from replay_common.errors import InvalidInputError
+from replay_server.catalogue import Saved
 from replay_server.config import ShardConfig
 from replay_server.core.queue.queue import Queue
 from replay_server.core.table import TableShard
+from replay_server.storage import labels
+from replay_server.storage.catalogue import CATALOGUE, read_catalogue, write_catalogue
 from replay_server.storage.change_log import ChangeLog
+from replay_server.storage.checkpoints import Checkpoints, Part
+from replay_server.storage.copying import link
 from replay_server.storage.disk_log import DiskLog
-from replay_server.storage.files import FORMAT, LaterFormatError, sync_path
+from replay_server.storage.files import FORMAT, sync_path
 from replay_server.storage.queue.log import QueueLog
 from replay_server.storage.queue.restore import QueueRestore
 from replay_server.storage.restore import Restore
 from replay_server.storage.ring.log import RingLog
 from replay_server.storage.ring.rebuild import Fit
 from replay_server.storage.ring.restore import RingRestore
+from replay_server.storage.weights import WEIGHTS
 
 log = logging.getLogger("replay_server")
 
-_LABEL = "shard.json"
+_TRASH = "trash-"  # before the name of a folder that is being deleted
+_FIRST_WITH_CATALOGUE = 3  # a format
 
 
-def prepare_for_local_shards(root: Path, shards: int, salvage: bool) -> None:
-    """Where one server runs them all, their folders are made together, and none may be missing."""
-    folders = [root / f"shard-{index}" for index in range(shards)]
-    with _explained(root):
-        labels = _checked_labels(root, shards)
-        for folder in folders:
-            if labels and not folder.exists():
-                _missing(folder, salvage)
-        for folder in folders:
-            folder.mkdir(parents=True, exist_ok=True)
+class NoDirectory:
+    """Tables are in memory only. The launcher keeps the catalogue, for a shard that it restarts."""
+
+    def __init__(self, config: ShardConfig, keep: Callable[[str], None]) -> None:
+        self._config, self._keep = config, keep
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        raise InvalidInputError("checkpoints need a server with a data_dir (--data-dir)")
+
+    def load(self) -> Saved | None:
+        """None if the shard has never started."""
+        text = self._config.catalogue
+        return Saved.model_validate_json(text) if text else None
+
+    async def save(self, saved: Saved) -> None:
+        self._keep(saved.model_dump_json(exclude_defaults=True))
+
+    async def open(
+        self, tables: Sequence[TableShard | Queue], fit: Fit, saved: Saved
+    ) -> list[ChangeLog]:
+        """Restores these tables, saves `saved`, numbers their keys, and gives each its log."""
+        await self.save(saved)
+        for table in tables:
+            _begin_keys(table)
+        return [ChangeLog() for _ in tables]
+
+    async def delete(self, name: str, id: int) -> None:
+        """The files of a table that was dropped, and whose log is closed."""
+
+    async def save_checkpoint(
+        self, name: str, id: str, logs: Mapping[tuple[str, int], ChangeLog], saved: Saved
+    ) -> Part:
+        """`logs` are by each table's name and id."""
+        checkpoints, config = self.checkpoints, self._config
+        with checkpoints.saving(name, id) as folder:
+            names = [labels.table_folder(*table) for table in logs]
+            for table, changes in zip(names, logs.values(), strict=True):
+                assert isinstance(changes, DiskLog)
+                await changes.save_to(folder / table)
+
+            def finish() -> Part:
+                write_catalogue(folder, saved)
+                labels.write_label(folder, config.index, len(config.peers), names)
+                if (weights := checkpoints.shard_folder / WEIGHTS).exists():
+                    link(weights, folder / WEIGHTS)
+                return checkpoints.seal(folder, id)
+
+            return await asyncio.to_thread(finish)
 
 
-@contextlib.asynccontextmanager
-async def open_directory(
-    config: ShardConfig, tables: Sequence[TableShard | Queue], fit: Fit
-) -> AsyncIterator[list[ChangeLog]]:
-    """Restores the tables, numbers this start's keys, and gives each table its storage."""
-    async with contextlib.AsyncExitStack() as stack:
-        change_logs: list[ChangeLog] = [ChangeLog() for _ in tables]
-        if config.data_dir is None:
-            for table in tables:
-                _begin_keys(table)
-        else:
-            with _explained(config.data_dir):
-                folder = stack.enter_context(_claimed(config, config.data_dir))
-                change_logs = await _restore(folder, config, tables, fit, stack)
-        yield change_logs
+class Directory(NoDirectory):
+    def __init__(self, config: ShardConfig, folder: Path) -> None:
+        self._config, self._folder = config, folder
+        self._format, self._known = labels.read_label(folder)
+        self._is_first_open = True
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self._folder.parent, self._config.index, len(self._config.peers))
+
+    def load(self) -> Saved | None:
+        with labels.explained(self._folder.parent):
+            saved = read_catalogue(self._folder, self._config.salvage)
+        if saved is None and self._known and self._format >= _FIRST_WITH_CATALOGUE:
+            labels.missing(self._folder / CATALOGUE, self._config.salvage)
+        return saved or (Saved() if any(self._folder.glob("table-*")) else None)
+
+    async def save(self, saved: Saved) -> None:
+        with labels.explained(self._folder.parent):
+            await asyncio.to_thread(write_catalogue, self._folder, saved)
+
+    async def open(
+        self, tables: Sequence[TableShard | Queue], fit: Fit, saved: Saved
+    ) -> list[ChangeLog]:
+        paths = [self._folder / labels.table_folder(t.spec.name, t.spec.id) for t in tables]
+        with labels.explained(self._folder.parent):
+            if self._is_first_open:
+                self._look_over(paths, saved)
+            # Everything is read before anything is written, so that a refusal changes nothing.
+            restores = [
+                self._restore(path, table, fit, saved.catalogue.entry(table.spec.name).epoch)
+                for path, table in zip(paths, tables, strict=True)
+            ]
+            await self.save(saved)
+            if self._format < FORMAT:  # before any file gets what an earlier release can't read
+                await self._label(self._known)
+            async with contextlib.AsyncExitStack() as on_failure:
+                logs: list[ChangeLog] = []
+                for make_log, restore in restores:
+                    restore.directory.mkdir(exist_ok=True)
+                    _begin_keys(restore.table)
+                    logs.append(changes := make_log(restore, self._config.fsync))
+                    on_failure.push_async_callback(changes.close)
+                    await changes.start()
+                await asyncio.to_thread(sync_path, self._folder)
+                await self._label(self._known | {path.name for path in paths})
+                on_failure.pop_all()
+        self._is_first_open = False
+        await self._empty_trash()
+        return logs
+
+    def _look_over(self, paths: list[Path], saved: Saved) -> None:
+        dropped = {self._folder / labels.table_folder(*each) for each in saved.dropped.items()}
+        for other in sorted(set(self._folder.glob("table-*")) - set(paths) - dropped):
+            log.warning("%s holds a table that is not being served; it is left as it is", other)
+        for path in paths:
+            if path.name in self._known and not (path.is_dir() and any(path.iterdir())):
+                labels.missing(path, self._config.salvage)
+
+    def _restore(
+        self, path: Path, table: TableShard | Queue, fit: Fit, epoch: int
+    ) -> tuple[Callable[..., DiskLog[Any]], Restore[Any, Any]]:
+        salvage = self._config.salvage and self._is_first_open
+        found: tuple[Callable[..., DiskLog[Any]], Restore[Any, Any]] = (
+            (QueueLog, QueueRestore(path, table, salvage))
+            if isinstance(table, Queue)
+            else (RingLog, RingRestore(path, table, salvage, fit, epoch))
+        )
+        if path.exists():
+            found[1].run()
+        return found
+
+    async def delete(self, name: str, id: int) -> None:
+        path = self._folder / labels.table_folder(name, id)
+        with labels.explained(self._folder.parent):
+            if path.exists():  # Renamed, since a cancelled snapshot may still be adding a file.
+                path.rename(path.with_name(_TRASH + path.name))
+                await self._empty_trash()
+            await self._label(self._known - {path.name})
+
+    async def _empty_trash(self) -> None:
+        for path in list(self._folder.glob(f"{_TRASH}table-*")):
+            await asyncio.to_thread(shutil.rmtree, path, ignore_errors=True)
+
+    async def _label(self, known: set[str]) -> None:
+        if known != self._known or self._format < FORMAT:
+            place = self._config.index, len(self._config.peers)
+            await asyncio.to_thread(labels.write_label, self._folder, *place, known)
+            self._format, self._known = FORMAT, known
 
 
 @contextlib.contextmanager
-def _explained(root: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ReplayError(f"can't use data_dir {root}: {error}") from None
-
-
-def _missing(folder: Path, salvage: bool) -> None:
-    if not salvage:
-        raise ReplayError(
-            f"{folder} is missing. Nothing was changed. Put it back, or start without its steps "
-            f"with --salvage (salvage=True)"
-        )
-    log.warning("%s is missing; going on without its steps", folder)
-
-
-async def _restore(
-    folder: Path,
-    config: ShardConfig,
-    tables: Sequence[TableShard | Queue],
-    fit: Fit,
-    stack: contextlib.AsyncExitStack,
-) -> list[ChangeLog]:
-    paths = [folder / _folder_name(table.spec.name) for table in tables]
-    for other in sorted(set(folder.glob("table-*")) - set(paths)):
-        log.warning("%s holds a table that is not being served; it is left as it is", other)
-    label = json.loads((folder / _LABEL).read_bytes())
-    known = set(label.get("tables", ()))
-    for path in paths:
-        if path.name in known and not (path.is_dir() and any(path.iterdir())):
-            _missing(path, config.salvage)
-    # Everything is read before anything is written, so that a refusal changes nothing.
-    restores: list[tuple[Callable[..., DiskLog[Any]], Restore[Any, Any]]] = [
-        (QueueLog, QueueRestore(path, table, config.salvage))
-        if isinstance(table, Queue)
-        else (RingLog, RingRestore(path, table, config.salvage, fit))
-        for path, table in zip(paths, tables, strict=True)
-    ]
-    for _, restore in restores:
-        if restore.directory.exists():
-            restore.run()
-    if label["format"] < FORMAT:  # before any file gets what an earlier release can't read
-        _write_label(folder, config, sorted(known))
-    change_logs: list[ChangeLog] = []
-    for make_log, restore in restores:
-        restore.directory.mkdir(exist_ok=True)
-        _begin_keys(restore.table)
-        change_logs.append(change_log := make_log(restore, config.fsync))
-        stack.push_async_callback(change_log.close)
-        await change_log.start()
-    sync_path(folder)
-    if (names := known | {path.name for path in paths}) != known:
-        _write_label(folder, config, sorted(names))
-    return change_logs
+def open_directory(config: ShardConfig, keep: Callable[[str], None]) -> Iterator[NoDirectory]:
+    if config.data_dir is None:
+        yield NoDirectory(config, keep)
+        return
+    with contextlib.ExitStack() as stack:
+        with labels.explained(config.data_dir):
+            claim = labels.claimed(config.data_dir, config.index, len(config.peers))
+            directory = Directory(config, stack.enter_context(claim))
+        yield directory
 
 
 def _begin_keys(table: TableShard | Queue) -> None:
     table.begin_keys(secrets.randbits(52), time.time_ns())
-
-
-def _folder_name(name: str) -> str:
-    """Safe and distinct for any name, even where the file system ignores case."""
-    digest = hashlib.sha256(name.encode()).hexdigest()[:16]
-    return f"table-{re.sub(r'[^A-Za-z0-9]+', '_', name)[:40]}-{digest}"
-
-
-@contextlib.contextmanager
-def _claimed(config: ShardConfig, root: Path) -> Iterator[Path]:
-    labels = _checked_labels(root, len(config.peers))
-    folder = root / f"shard-{config.index}"
-    if labels and not folder.exists():  # which is right only if shards share the directory
-        log.warning(
-            "%s is new, and starts empty, beside %s: is the shard's index right?",
-            folder,
-            labels[0].parent.name,
-        )
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ReplayError(
-                f"{folder} is in use by another server, which holds its lock"
-            ) from None
-        if not (folder / _LABEL).exists():
-            _write_label(folder, config, [])
-            sync_path(root)
-        yield folder
-
-
-def _write_label(folder: Path, config: ShardConfig, tables: list[str]) -> None:
-    label = {"format": FORMAT, "shard": config.index, "shards": len(config.peers), "tables": tables}
-    new = folder / f"{_LABEL}.new"
-    new.write_text(json.dumps(label))
-    sync_path(new)
-    new.replace(folder / _LABEL)
-
-
-def _checked_labels(root: Path, shards: int) -> list[Path]:
-    labels = sorted(root.glob(f"shard-*/{_LABEL}"))
-    for label in labels:
-        _check_label(label, shards)
-    return labels
-
-
-def _check_label(path: Path, shards: int) -> None:
-    try:
-        label = json.loads(path.read_bytes())
-        version, index, stored = label["format"], label.get("shard"), label.get("shards")
-    except (ValueError, KeyError, TypeError):
-        raise ReplayError(
-            f"{path} is damaged. If the number of shards has not changed, delete it and start "
-            f"again: it holds no data"
-        ) from None
-    if version not in range(1, FORMAT + 1):
-        raise LaterFormatError(path, f"is in format {version}")
-    if stored != shards:
-        raise InvalidInputError(
-            f"{path.parent.parent} was stored with {stored} shards, and can't be opened with "
-            f"{shards} shards. Nothing was changed: go back to {stored}, or use another data_dir"
-        )
-    if path.parent.name != f"shard-{index}":
-        raise ReplayError(f"{path.parent} holds shard {index}: give it back its name")

@@ -3,14 +3,19 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import ClassVar, Generic
 
 from replay_server.config import Fsync
 from replay_server.core.records import Code, Encoded
 from replay_server.storage.change_log import Change, ChangeLog, DiskError, T
 from replay_server.storage.compactor import Compactor
+from replay_server.storage.copying import copy_table
 
 log = logging.getLogger("replay_server")
+
+BACKGROUND = "storage"  # the name of the tasks that run until a log is closed
 
 
 class DiskLog(ChangeLog, Generic[T]):
@@ -26,9 +31,9 @@ class DiskLog(ChangeLog, Generic[T]):
     async def start(self) -> None:
         await self._compactor.start()
         self._owed.append((Code.EARLIER_SYNCED, []))
-        self._tasks.append(asyncio.create_task(self._compactor.run()))
+        self._tasks.append(asyncio.create_task(self._compactor.run(), name=BACKGROUND))
         if self._fsync == "second":
-            self._tasks.append(asyncio.create_task(self._sync_each_second()))
+            self._tasks.append(asyncio.create_task(self._sync_each_second(), name=BACKGROUND))
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -39,6 +44,7 @@ class DiskLog(ChangeLog, Generic[T]):
                 self._write()
             with contextlib.suppress(DiskError):
                 await self._sync()
+        self._tasks = []
         self._journal.close()
 
     @property
@@ -59,6 +65,29 @@ class DiskLog(ChangeLog, Generic[T]):
     async def confirm(self) -> None:
         if self._fsync == "always":
             await self._sync()
+
+    async def sync(self) -> None:
+        self._write()
+        await self._sync()
+
+    @contextlib.asynccontextmanager
+    async def between_snapshots(self) -> AsyncIterator[None]:
+        async with self._compactor.turn:
+            yield
+
+    async def free_room(self) -> None:
+        try:
+            await asyncio.to_thread(self._compactor.delete_steps)
+            await self._compactor.take_snapshot()
+        except OSError:
+            self._compactor.snapshot_soon()
+
+    async def save_to(self, folder: Path) -> None:
+        """The table as it is now. After a snapshot, little is left in the journal to copy."""
+        async with self.between_snapshots():
+            await self._compactor.take_snapshot()
+            source, journal = self._compactor.directory, self._journal
+            await asyncio.to_thread(copy_table, source, folder, {journal.name: journal.length})
 
     def _write(self, change: Change[T] | None = None) -> None:
         try:

@@ -15,7 +15,7 @@ import xxhash
 from replay_common.errors import ReplayError
 from replay_server.core.records import Code
 
-FORMAT = 2  # rises before an addition to the files is released. Every earlier format is read too.
+FORMAT = 3  # rises before an addition to the files is released. Every earlier format is read too.
 
 _MAGIC = b"RPLY"
 _FIELDS = struct.Struct("<4sIQQ")  # magic, code, the payload's length and checksum

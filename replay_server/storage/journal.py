@@ -15,30 +15,34 @@ _MOST_BUFFERS = os.sysconf("SC_IOV_MAX")  # in one call
 class Journal:
     def __init__(self, directory: Path, generation: int, length: int) -> None:
         """Goes on in an existing file, without what follows its first `length` bytes."""
-        self._directory, self.generation, self._length = directory, generation, length
+        self._directory, self.generation, self.length = directory, generation, length
         self._file = self._open(generation, length)
         self._retired: list[int] = []  # files that are not synced yet
         self._written, self._synced = 1, 0
         self._syncing = asyncio.Lock()
 
+    @property
+    def name(self) -> str:
+        return journal_name(self.generation)
+
     def append(self, code: Code, buffers: Buffers) -> int:
         """Returns the record's size. If it raises instead, none of the record is left."""
-        size = _write(self._file, self._length, frame(code, buffers))
-        self._length += size
+        size = _write(self._file, self.length, frame(code, buffers))
+        self.length += size
         self._written += 1
         return size
 
     def rotate(self, opening: list[Encoded]) -> None:
         file, length = self._open(self.generation + 1, 0), 0
         try:
-            for code, buffers in [(Code.BEGIN, [NUMBER.pack(self._length)]), *opening]:
+            for code, buffers in [(Code.BEGIN, [NUMBER.pack(self.length)]), *opening]:
                 length += _write(file, length, frame(code, buffers))
         except OSError:
             os.close(file)
             (self._directory / journal_name(self.generation + 1)).unlink()
             raise
         self._retired.append(self._file)
-        self._file, self._length = file, length
+        self._file, self.length = file, length
         self.generation += 1
         self._written += 1
 
@@ -52,7 +56,7 @@ class Journal:
             if self._synced >= needed:
                 return
             written, retired = self._written, list(self._retired)
-            place = JOURNAL_PLACE.pack(self.generation, self._length)
+            place = JOURNAL_PLACE.pack(self.generation, self.length)
             for file in [*retired, self._file]:
                 await asyncio.to_thread(sync_file, file)
             if retired:

@@ -23,6 +23,7 @@ class State(BaseModel):
     name: str
     settings: Settings
     generation: Count
+    epoch: Count = 0
 
 
 def journal_name(generation: int) -> str:

@@ -43,6 +43,7 @@ NONSENSE = (
 )
 _MARKS = {Code.BEGIN, Code.EARLIER_SYNCED, Code.STATE, Code.END}  # they say nothing of the table
 _NEED_SETTINGS = {Code.SCHEMA, Code.STAGE_SCHEMA, Code.WRITE_BACK}  # which may have changed
+_COMMON = "name", "settings", "generation"  # entries of a state, in every format
 
 S = TypeVar("S", bound=layout.State)
 
@@ -75,8 +76,9 @@ class Restore(abc.ABC, Generic[T, S]):
                 raise ValueError
             entries = json.loads(bytes(first.buffers[0]))
             # Another kind of table has other entries, so its settings are compared first.
-            common = layout.State.model_validate({n: entries[n] for n in layout.State.model_fields})
-            state = kind.model_validate(entries) if common.settings == settings else None
+            common = layout.State.model_validate({n: entries[n] for n in _COMMON})
+            conflicts = self._conflicts(common.settings, settings)
+            state = None if conflicts else kind.model_validate(entries)
         except (*NONSENSE, TypeError) as error:
             faults = error.errors() if isinstance(error, ValidationError) else []
             if faults and all(fault["type"] == "extra_forbidden" for fault in faults):
@@ -84,14 +86,18 @@ class Restore(abc.ABC, Generic[T, S]):
                 raise LaterFormatError(path, what) from None
             self._damage(path, "is damaged at its start")
             return None
-        for name in settings | common.settings:
-            if (stored := common.settings.get(name)) != (now := settings.get(name)):
-                raise InvalidInputError(
-                    f"table {common.name!r} was stored with {name} {stored!r}, and can't be "
-                    f"opened with {name} {now!r}. Nothing in {self.directory} was changed: go "
-                    f"back to {stored!r}, or use another table name or data_dir"
-                )
+        for name in conflicts:
+            stored, now = common.settings.get(name), settings.get(name)
+            raise InvalidInputError(
+                f"table {common.name!r} was stored with {name} {stored!r}, and can't be "
+                f"opened with {name} {now!r}. Nothing in {self.directory} was changed: go "
+                f"back to {stored!r}, or use another table name or data_dir"
+            )
         return state
+
+    def _conflicts(self, stored: layout.Settings, now: layout.Settings) -> list[str]:
+        """The settings that have changed, and must not."""
+        return [name for name in now | stored if stored.get(name) != now.get(name)]
 
     def run(self) -> None:
         """Changes no file."""

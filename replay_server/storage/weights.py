@@ -12,9 +12,12 @@ from replay_server.config import ShardConfig
 from replay_server.core.records import Code
 from replay_server.storage.files import StoredRecord, frame, read_records, sync_path
 from replay_server.storage.held_weights import HeldWeights
+from replay_server.storage.labels import shard_folder
 from replay_server.storage.layout import set_aside
 
 log = logging.getLogger("replay_server")
+
+WEIGHTS = "weights"
 
 
 class WeightsFile:
@@ -78,4 +81,4 @@ class WeightsFile:
 def weights_file(config: ShardConfig) -> WeightsFile | None:
     if config.data_dir is None:
         return None
-    return WeightsFile(config.data_dir / f"shard-{config.index}" / "weights", config.salvage)
+    return WeightsFile(shard_folder(config.data_dir, config.index) / WEIGHTS, config.salvage)

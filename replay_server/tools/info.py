@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from rich.filesize import decimal
 
-from replay_client import Learner, ShardInfo, TableInfo
+from replay_client import Admin, ShardInfo, TableInfo
 from replay_server.tools.stages import STAGE_FIGURES, down, holdup, home_of, stage_rows
 from replay_server.tools.terminal import print_grid, say
 
@@ -24,11 +24,13 @@ _COUNTERS = (
 _OF_A_QUEUE = ("size", "capacity", "bytes", "inserted", "finished", "dropped", "redelivered")
 
 
-def print_tables(client: Learner, as_json: bool) -> None:
+def print_tables(client: Admin, as_json: bool) -> None:
     everything = [client.info(name) for name in client.tables()]
     if as_json:
         print(json.dumps({"tables": list(map(dataclasses.asdict, everything))}, indent=2))
         return
+    if not everything:
+        say("The server has no tables.")
     tables = [each for each in everything if not each.stages]
     queues = [each for each in everything if each.stages]
     if tables:

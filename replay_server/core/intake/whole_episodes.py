@@ -108,6 +108,10 @@ class WholeEpisodes(Intake):
     def waiting(self) -> Iterator[Steps]:
         return self._batches(run for episode in self.open.values() for run in episode.runs)
 
+    def close(self) -> None:
+        for steps in self.waiting():
+            self._store.release(steps)
+
     def save(self) -> Iterable[Encoded]:
         return ((Code.OPEN_EPISODES, self._store.encode(0, steps)) for steps in self.waiting())
 

@@ -80,6 +80,12 @@ class Line:
                 return self._remove(masks)
         raise LookupError("a lease has groups that are not ready")
 
+    def discard(self, keys: Array) -> list[Group]:
+        """Removes those of these keys' groups that are here."""
+        ends = np.cumsum([len(bucket.groups) for bucket in self._buckets], dtype=int)
+        masks = np.split(np.isin(headers_of(self)["key"], keys), ends)
+        return self._remove({at: mask for at, mask in enumerate(masks) if mask.any()})
+
     def has_below(self, version: int) -> bool:
         if self._least_version < version:
             versions = (bucket.least_version for bucket in self._buckets)

@@ -50,6 +50,7 @@ class Counters:
     finished: int = 0  # groups, as the rest are
     dropped: int = 0
     redelivered: int = 0
+    deleted: int = 0  # rows
 
 
 class Queue:
@@ -64,6 +65,7 @@ class Queue:
         self.next_key = 0
         self.ended = False
         self.changes = 0  # how many have been applied
+        self.epoch = spec.id  # it rises when the queue is cleared
 
     @property
     def started(self) -> int:
@@ -144,6 +146,23 @@ class Queue:
         self._forget(headers_of(groups))
         self.counters.dropped += len(groups)
 
+    # What an admin does.
+
+    def clear(self, epoch: int) -> None:
+        self.stages, self.leases = [Stage(each.schema) for each in self.stages], {}
+        self.counters, self.size, self.bytes = Counters(), 0, 0
+        self.epoch, self.ended = epoch, False
+
+    def delete(self, keys: Array) -> None:
+        """A lease with one of these groups is released first, and its others go back in line."""
+        for name, lease in list(self.leases.items()):
+            if np.isin(lease.headers["key"], keys).any():
+                self.release(name)
+        before = self.size
+        for stage in self.stages:
+            self._forget(headers_of(stage.ready.discard(keys)))
+        self.counters.deleted += before - self.size
+
     # Acknowledging.
 
     def check_ack(self, ack: Ack) -> Schema | None:
@@ -153,7 +172,8 @@ class Queue:
             raise LeaseLostError(
                 f"this lease on queue {self.spec.name!r} is lost, and the ack changed nothing. "
                 f"Either its client was not heard for lease={self.spec.lease:g} s, and its groups "
-                f"went back in line, or the shard has restarted without them"
+                f"went back in line; or they were cleared or deleted; or the shard has restarted "
+                f"without them"
             )
         if lease.stage == len(self.stages) - 1:
             if data is not None:

@@ -89,6 +89,19 @@ class Index:
         self._judge(slots)
 
 
+class IndexWithHoles(Index):
+    """For the same window, once steps have been deleted. It keeps a flag for each slot."""
+
+    def __init__(self, store: Store, selector: Selector) -> None:
+        self._deleted, self._drawable = store.deleted, np.zeros(store.ring.rows, bool)
+        super().__init__(store.ring, selector.urn(self._drawable))
+
+    def _judge(self, slots: Array) -> None:
+        held = self._ring.holds(self._ring.position_of(slots))
+        self._drawable[slots] = held & ~self._deleted.flags[slots]
+        super()._judge(slots)
+
+
 class WindowIndex(Index):
     """For any other window. It keeps a flag for each slot."""
 
@@ -140,6 +153,8 @@ class WindowIndex(Index):
         window, entries = self._window, self._store.entries
         episode, step = self._store.episode[slots], self._store.step[slots]
         drawable, finished = episode != 0, entries["ending"][episode] != 0
+        if self._store.deleted:
+            drawable &= ~self._store.deleted.flags[slots]
         if window.whole:
             drawable &= (step == 0) & finished
         else:
@@ -152,12 +167,16 @@ class WindowIndex(Index):
 
 
 class Indexes:
-    """One index for each window in use. Past MAX_INDEXES, the one unused for longest goes."""
+    """One index for each window in use. Past MAX_INDEXES, the one unused for longest goes.
+
+    They follow inserts, evictions and updates. After any other change, make new ones.
+    """
 
     def __init__(self, store: Store, selector: Selector) -> None:
         self._store, self._selector = store, selector
         self._by_window: dict[Window, Index] = {}
         self._building: Index | None = None
+        store.new_starts, store.truncated_ends = [], []
 
     def __len__(self) -> int:
         return len(self._by_window)
@@ -192,6 +211,8 @@ class Indexes:
             store.new_starts, store.truncated_ends = [], []
 
     def _new_index(self, window: Window) -> Index:
+        if window == _ANY_STEP and self._store.deleted:
+            return IndexWithHoles(self._store, self._selector)
         if window == _ANY_STEP:
             return Index(self._store.ring, self._selector.urn(None))
         assert isinstance(self._store, EpisodeStore)  # plain items have no other window

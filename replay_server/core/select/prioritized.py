@@ -11,20 +11,26 @@ from replay_common.steps import LatePriorities, Steps
 from replay_server.core.records import NUMBER, Buffers, Code, Encoded, Loaders, Relocate
 from replay_server.core.select.selector import Selector, WholeUrn
 from replay_server.core.select.sum_tree import SumTree
-from replay_server.core.store.ring import Ring
+from replay_server.core.select.uniform import Uniform
+from replay_server.core.store.ring import Move, Ring
 
 _NOTHING = np.zeros(0, np.int64)
+_LEAST_ALPHA = 1e-12  # a lower one counts as 0: no two masses would differ by a billionth
 
 
 class Prioritized(Selector):
     slot_bytes = 8
-    fixed_settings = ("alpha", "epsilon")
+    settings = ("alpha", "epsilon")
 
     def __init__(self, spec: TableSpec, ring: Ring) -> None:
         super().__init__(spec, ring)
         self.masses = ring.column(np.float64)  # 0 in an empty slot
+        # With an alpha of 0 all masses would be 1, and a later alpha would find no priorities.
+        self._exponent = spec.alpha if spec.alpha >= _LEAST_ALPHA else 1
 
     def urn(self, drawable: Array | None) -> WholeUrn:
+        if self._spec.alpha < _LEAST_ALPHA:
+            return Uniform(self._spec, self._ring).urn(drawable)
         return SumTree(drawable, self.masses)
 
     def note(self, priorities: Array) -> None:
@@ -63,12 +69,19 @@ class Prioritized(Selector):
     def priorities(self, slots: Array) -> Array:
         """Worked back from masses, which rounds. Most were float32 or 0, and come out exact."""
         masses = self.masses[slots]
-        priorities: Array = masses ** (1 / (self._spec.alpha or 1)) - self._spec.epsilon
+        priorities: Array = masses ** (1 / self._exponent) - self._spec.epsilon
         priorities = priorities.clip(0, self.highest)
         singles = priorities.clip(max=np.finfo(np.float32).max).astype(np.float32)
         for guess in singles.astype(np.float64).clip(max=self.highest), np.zeros(1):
             priorities = np.where(self._masses_of(guess) == masses, guess, priorities)
         return priorities
+
+    def move(self, move: Move) -> None:
+        self.masses = move.column(self.masses)
+        super().move(move)
+
+    def close(self) -> None:
+        self._ring.remove_column(self.masses)
 
     def save(self) -> Iterable[Encoded]:
         for sender, (stamps, positions) in self.awaited.items():
@@ -95,5 +108,5 @@ class Prioritized(Selector):
         self.masses[self._ring.slot_of(positions[held])] = masses[held]
 
     def _masses_of(self, priorities: Array) -> Array:
-        masses: Array = np.maximum((priorities + self._spec.epsilon) ** self._spec.alpha, MIN_MASS)
+        masses: Array = np.maximum((priorities + self._spec.epsilon) ** self._exponent, MIN_MASS)
         return masses

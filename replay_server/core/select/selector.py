@@ -10,7 +10,7 @@ from replay_common.arrays import Array
 from replay_common.settings import TableSpec
 from replay_common.steps import LatePriorities, Steps
 from replay_server.core.records import Encoded, Loaders
-from replay_server.core.store.ring import Ring
+from replay_server.core.store.ring import Move, Ring
 
 
 class Urn(Protocol):
@@ -37,9 +37,7 @@ class Selector(abc.ABC):
     """Gives each step its mass. A step's chance is its mass over that of all drawable steps."""
 
     slot_bytes = 0
-    fixed_settings: tuple[
-        str, ...
-    ] = ()  # a restart can't change these: saved masses depend on them
+    settings: tuple[str, ...] = ()  # of the table, on which the masses depend
 
     def __init__(self, spec: TableSpec, ring: Ring) -> None:
         self._spec, self._ring = spec, ring
@@ -76,6 +74,13 @@ class Selector(abc.ABC):
         return late.stamps[:0], late.priorities[:0]
 
     def priorities(self, slots: Array) -> Array | None:
+        return None
+
+    def move(self, move: Move) -> None:
+        self._ring = move.ring
+
+    def close(self) -> None:
+        """Gives up its columns of the ring, since another selector takes its place."""
         return None
 
     def save(self) -> Iterable[Encoded]:

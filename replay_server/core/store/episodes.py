@@ -11,7 +11,7 @@ from replay_common.settings import TableSpec
 from replay_common.steps import RUN, TERMINATED, TRUNCATED, Name, Steps, names_of
 from replay_server.core.store import links
 from replay_server.core.store.pool import Pool
-from replay_server.core.store.ring import Ring
+from replay_server.core.store.ring import Move, Ring
 from replay_server.core.store.store import Break, Store
 
 _TRIES = 4  # entries for each episode that is wanted: most of the entries are in use
@@ -55,7 +55,9 @@ class EpisodeStore(Store):
 
     @property
     def episodes(self) -> int:
-        return len(self.entries)
+        if not self.deleted.held:
+            return len(self.entries)
+        return len(self.entries) - int(np.count_nonzero(self.deleted.flags[self.entries["newest"]]))
 
     def append(self, steps: Steps, order: Array | None) -> Array:
         assert steps.runs is not None
@@ -93,9 +95,25 @@ class EpisodeStore(Store):
         entries["ending"][numbers] = runs["ending"]
         going = runs["ending"] == 0
         self.open.update(zip(names_of(runs[going]), numbers[going].tolist(), strict=True))
+        if self.deleted.open:
+            is_deleted = np.array([name in self.deleted.open for name in names_of(runs)])
+            self.deleted.add(slots[is_deleted[run_of]])
+            self.deleted.open.difference_update(names_of(runs[~going]))
         return new
 
+    def whole(self, slots: Array) -> tuple[Array, list[Name]]:
+        numbers = np.unique(self.episode[slots])
+        return self._search(numbers), self._names_if_open(numbers)
+
+    def move(self, move: Move) -> None:
+        self.after, self.before = move.column(self.after, True), move.column(self.before, True)
+        self.episode, self.step = move.column(self.episode), move.column(self.step)
+        for name in "oldest", "newest":
+            self.entries[name][:] = move.slots(self.entries[name])
+        super().move(move)
+
     def truncate(self, names: list[Name]) -> None:
+        self.deleted.open.difference_update(names)
         self._truncate(np.array([self.open.pop(n) for n in names if n in self.open], np.int64))
 
     def breaks(self) -> list[Break]:
@@ -115,9 +133,7 @@ class EpisodeStore(Store):
         # An open episode can go too: its next run brings all that it needs to go on.
         emptied = -following[following < 0]
         if len(emptied):
-            still_open = emptied[self.entries["ending"][emptied] == 0]
-            senders, names = self.entries["sender"][still_open], self.entries["name"][still_open]
-            for name in zip(senders.tolist(), names.tolist(), strict=True):
+            for name in self._names_if_open(emptied):
                 del self.open[name]
             self._release_last_obs(emptied)
             self.entries.free(emptied)
@@ -200,7 +216,7 @@ class EpisodeStore(Store):
             slots: Array = entries["oldest"][numbers[fits & (entries["first"][numbers] == 0)]]
             if oldest > self.ring.tail:
                 slots = slots[self.ring.position_of(slots.astype(np.int64)) >= oldest]
-            return slots
+            return slots[~self.deleted.flags[slots]] if self.deleted.held else slots
 
         room = len(entries["first"])
         if room > _TRIES * count:  # so trying some at random is less work than looking at all
@@ -242,6 +258,11 @@ class EpisodeStore(Store):
         scattered = slots[ends - 1] != self.entries["newest"][self.episode[firsts]]
         links.fill(slots, places[scattered], self.after, firsts[scattered], lengths[scattered])
         return slots
+
+    def _names_if_open(self, numbers: Array) -> list[Name]:
+        still_open = numbers[self.entries["ending"][numbers] == 0]
+        senders, names = self.entries["sender"][still_open], self.entries["name"][still_open]
+        return list(zip(senders.tolist(), names.tolist(), strict=True))
 
     def _is_too_far(self, distances: Array) -> bool:
         """Whether one search of the table is less work than following so many links."""

@@ -14,6 +14,7 @@ FAN_OUT = 16  # of a sum tree. A column has rows for whole nodes, so that it can
 MAX_SLOTS = 2**31 - 64  # links are int32
 # A column that holds this much can afford a huge page that is partly empty, at each of its ends.
 _HUGE_PAGES_FROM = 16 * MIB
+_MOVED_AT_ONCE = 8 * MIB
 
 
 class Ring:
@@ -28,19 +29,22 @@ class Ring:
         self.head = self.tail = self._released = start
         self.rows = (slots // FAN_OUT + 1) * FAN_OUT
         self.bytes_per_slot = 0
-        self._memory: list[tuple[Pages, int]] = []  # each column's, and its bytes in a row
+        self._memory: list[tuple[Pages, Array]] = []  # of each column
         self._pages_due = start  # the position at which to choose their size again
 
     def __len__(self) -> int:
         return self.head - self.tail
 
     def column(self, dtype: DTypeLike, *width: int) -> Array:
-        row_bytes = np.dtype(dtype).itemsize * int(np.prod(width))
-        pages = Pages(self.rows * row_bytes)
-        self._memory.append((pages, row_bytes))
-        self.bytes_per_slot += row_bytes
+        pages = Pages(self.rows * np.dtype(dtype).itemsize * int(np.prod(width)))
         column: Array = np.ndarray((self.rows, *width), dtype, pages.buffer)
+        self._memory.append((pages, column))
+        self.bytes_per_slot += column[0].nbytes
         return column
+
+    def remove_column(self, column: Array) -> None:
+        self._memory = [each for each in self._memory if each[1] is not column]
+        self.bytes_per_slot -= column[0].nbytes
 
     def holds(self, positions: Array) -> Array:
         held: Array = (positions >= self.tail) & (positions < self.head)
@@ -92,13 +96,15 @@ class Ring:
             return
         self._released = self.tail
         for span in self.spans(max(start - mmap.PAGESIZE, self.head - self.slots), self.tail):
-            for pages, row_bytes in self._memory:
+            for pages, column in self._memory:
+                row_bytes = column[0].nbytes
                 pages.release(span.start * row_bytes, span.stop * row_bytes)
         self._choose_pages()
 
     def _choose_pages(self) -> None:
         nearly_full = len(self) >= self.slots * 7 // 8
-        for pages, row_bytes in self._memory:
+        for pages, column in self._memory:
+            row_bytes = column[0].nbytes
             huge = nearly_full or len(self) * row_bytes >= _HUGE_PAGES_FROM
             if huge != pages.huge:
                 pages.use_huge_pages(huge)
@@ -107,3 +113,38 @@ class Ring:
                         pages.collapse((span.start - 1) * row_bytes, span.stop * row_bytes)
                     return  # that copies the column, so the next one waits for the next insert
         self._pages_due = self.head + len(self) // 16  # by when the table may have grown a little
+
+
+class Move:
+    """Takes the steps to a ring of another size, at the same positions.
+
+    Making one only reserves memory, and raises if there is none. Then pass it every column.
+    """
+
+    def __init__(self, old: Ring, slots: int) -> None:
+        self._old, self.ring = old, Ring(slots, old.tail)
+        self._targets = {
+            id(column): (pages, self.ring.column(column.dtype, *column.shape[1:]))
+            for pages, column in old._memory
+        }
+
+    def begin(self) -> None:
+        """Call this once the old ring holds no more steps than fit."""
+        self.ring.tail, self.ring.head = self._old.tail, self._old.head
+
+    def column(self, old: Array, holds_slots: bool = False) -> Array:
+        """The new ring's column. The old one's memory goes as it is copied."""
+        pages, new = self._targets[id(old)]
+        row_bytes, head = old[0].nbytes, self._old.head
+        steps = _MOVED_AT_ONCE // max(row_bytes, 8) + 1
+        for start in range(self._old.tail, head, steps):
+            rows = self._old.read(old, start, stop := min(start + steps, head))
+            self.ring.write(new, start, self.slots(rows) if holds_slots else rows)
+            for span in self._old.spans(start, stop):
+                pages.release(span.start * row_bytes, span.stop * row_bytes)
+        return new
+
+    def slots(self, addresses: Array) -> Array:
+        """Where these old slots are now. An address that is no slot stays as it is."""
+        moved = self.ring.slot_of(self._old.position_of(addresses.astype(np.int64)))
+        return np.where(addresses > 0, moved, addresses)

@@ -12,7 +12,8 @@ from replay_common.settings import TableSpec
 from replay_common.steps import RUN, ChunkedSteps, Name, Steps
 from replay_server.core.records import Buffers
 from replay_server.core.store.columns import BlobColumn, ChunkColumn, column_for
-from replay_server.core.store.ring import Ring
+from replay_server.core.store.deleted import Deleted
+from replay_server.core.store.ring import Move, Ring
 
 Break = tuple[int, int, int]  # a sender, its name for an episode, and the number of a step
 
@@ -34,6 +35,7 @@ class Store:
         self.new_starts: list[Array] = []
         self.truncated_ends: list[Array] = []
         self.written: set[int] = set()  # the fields that have been written back
+        self.deleted = Deleted(ring.rows)
 
     @property
     def chunk_bytes(self) -> int:
@@ -79,7 +81,20 @@ class Store:
         """`slots` are those of the oldest steps."""
         for column in self.columns:
             column.evict(slots)
+        self.deleted.evict(slots)
         self.ring.tail += len(slots)
+
+    def whole(self, slots: Array) -> tuple[Array, list[Name]]:
+        """All that must be deleted with these steps: the slots, and the episodes that are open."""
+        return np.unique(slots), []
+
+    def move(self, move: Move) -> None:
+        for column in self.columns:
+            column.cells = move.column(column.cells)
+        slots = move.slots(np.flatnonzero(self.deleted.flags))
+        self.deleted.flags = np.zeros(move.ring.rows, bool)
+        self.deleted.flags[slots] = True
+        self.ring = move.ring
 
     def read(self, start: int, stop: int) -> Steps:
         """The steps at these positions, as `append` would take them."""

@@ -190,4 +190,29 @@ class EndInput(QueueChange):
         queue.ended = True
 
 
+@dataclass
+class ClearQueue(QueueChange):
+    code, numbers = Code.CLEAR_QUEUE, "Q"
+    epoch: int
+
+    def _apply(self, queue: Queue) -> None:
+        queue.clear(self.epoch)
+
+
+@dataclass
+class DeleteGroups(QueueChange):
+    code, numbers = Code.DELETE_GROUPS, ""
+    keys: Array
+
+    def _apply(self, queue: Queue) -> None:
+        queue.delete(self.keys)
+
+    def _rest(self) -> Buffers:
+        return [self.keys]
+
+    @staticmethod
+    def _read_rest(buffer: memoryview, spec: TableSpec) -> Array:
+        return np.frombuffer(buffer, "<i8")
+
+
 CHANGES = {change.code: change for change in QueueChange.__subclasses__()}

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+from pydantic import Field
 
 from replay_server.core.queue.group import Group, headers_of, joined, pages
 from replay_server.core.queue.queue import Counters, Lease, Queue
@@ -22,7 +23,7 @@ class QueueState(State):
     changes: Count
     next_key: int
     ended: bool
-    counters: tuple[Count, Count, Count, Count, Count]  # as in `Counters`
+    counters: tuple[Count, ...] = Field(min_length=5, max_length=6)  # as in `Counters`
 
 
 def fixed_settings(queue: Queue) -> Settings:
@@ -38,6 +39,7 @@ class QueueSnapshot(SnapshotWriter):
             name=queue.spec.name,
             settings=fixed_settings(queue),
             generation=generation,
+            epoch=queue.epoch,
             changes=queue.changes,
             next_key=queue.next_key,
             ended=queue.ended,
@@ -69,7 +71,7 @@ class QueueSnapshot(SnapshotWriter):
 
 def load_state(queue: Queue, state: QueueState) -> None:
     queue.changes, queue.next_key, queue.ended = state.changes, state.next_key, state.ended
-    queue.counters = Counters(*state.counters)
+    queue.counters, queue.epoch = Counters(*state.counters), state.epoch
 
 
 def load_senders(queue: Queue, buffers: Buffers) -> None:

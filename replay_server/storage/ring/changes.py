@@ -4,10 +4,11 @@ To add one, give it a code in core/records.py, and a class here. Then raise FORM
 """
 
 import abc
+import json
 import struct
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,6 +18,9 @@ from replay_common.steps import Insertion, Name, Steps
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.inserts import read_insertion
 from replay_common.wire.schemas import write_schema
+from replay_server.config import Table, spec_of
+from replay_server.core import altering
+from replay_server.core.kinds import can_become
 from replay_server.core.records import Buffers, Code, decode_tuples, encode_tuples
 from replay_server.core.table import TableShard
 from replay_server.storage.change_log import Change, stored_schema
@@ -25,6 +29,7 @@ from replay_server.storage.ring.positions import Positions, checked_counts
 _ARRIVAL = struct.Struct("<QQd")  # a position, a sender and a time
 COUNTERS = struct.Struct("<QQQQd")
 _RATIO = struct.Struct("<dQ")
+_CLEAR = struct.Struct("<QQ")  # a position and an epoch
 
 
 class RingChange(Change[TableShard]):
@@ -263,6 +268,71 @@ class SetLedger(RingChange):
         for counts, stored in zip((table.ledger, table.ledger.origin), self.counts, strict=False):
             counts.merge(*stored)
         table.ledger.stored_settings = self.ratio_settings
+
+
+@dataclass
+class Clear(RingChange):
+    code = Code.CLEAR
+    epoch: int
+
+    def encode(self, table: TableShard) -> Buffers:
+        return [_CLEAR.pack(table.inserted, self.epoch)]
+
+    @classmethod
+    def decode(cls, buffers: Buffers, table: TableShard, positions: Positions) -> Self | None:
+        position, epoch = checked_counts(_CLEAR.unpack(buffers[0]))
+        if epoch <= table.epoch:  # a full disk held it back until a snapshot had it
+            return None
+        if table.schema:
+            positions.go_to(position)
+        return cls(epoch)
+
+    def apply(self, table: TableShard) -> None:
+        altering.clear(table, self.epoch)
+
+
+@dataclass
+class Delete(RingChange):
+    code = Code.DELETE
+    positions: Array
+    open_episodes: list[Name]
+
+    def encode(self, table: TableShard) -> Buffers:
+        return [self.positions, encode_tuples(self.open_episodes)]
+
+    @classmethod
+    def decode(cls, buffers: Buffers, table: TableShard, positions: Positions) -> Self:
+        kept = positions.kept(np.frombuffer(buffers[0], "<i8"))
+        return cls(kept[kept >= 0], decode_tuples(buffers[1], 2))
+
+    def apply(self, table: TableShard) -> None:
+        altering.delete(table, self.positions, self.open_episodes)
+
+
+@dataclass
+class Select(RingChange):
+    """Another kind, alpha or epsilon. A restore reads each record under those of its time."""
+
+    code = Code.SELECTION
+    settings: dict[str, Any]
+
+    def encode(self, table: TableShard) -> Buffers:
+        return [json.dumps(self.settings).encode()]
+
+    @classmethod
+    def decode(cls, buffers: Buffers, table: TableShard, positions: Positions) -> Self:
+        return cls.stored(json.loads(bytes(buffers[0])), table)
+
+    @classmethod
+    def stored(cls, settings: Any, table: TableShard) -> Self:
+        """From settings in a file, which may have others too."""
+        checked = Table.model_validate({"name": table.spec.name} | dict(settings))
+        if not can_become(table.spec.kind, checked.kind):
+            raise ValueError(f"a {table.spec.kind} table can't have been {checked.kind}")
+        return cls(altering.selection(spec_of(checked, table.spec.shards)))
+
+    def apply(self, table: TableShard) -> None:
+        altering.select_by(table, self.settings)
 
 
 CHANGES = {change.code: change for change in RingChange.__subclasses__()}

@@ -32,9 +32,9 @@ class RingCompactor(Compactor[TableShard]):
         table = self.table
         if self._journal_start is None or self.journal_has_gaps:
             return False
-        if not table.size or not table.intake.keeps_order:
+        if not len(table.ring) or not table.intake.keeps_order:
             return False
-        rows_bytes = (table.inserted - self._journal_start) * table.bytes / table.size
+        rows_bytes = (table.inserted - self._journal_start) * table.bytes / len(table.ring)
         most = min(_BLOCK_OVERHEAD * rows_bytes, _BLOCK_SHARE * table.bytes + SLACK)
         return self._weight <= most
 
@@ -54,6 +54,10 @@ class RingCompactor(Compactor[TableShard]):
 
     def _committed(self) -> None:
         self._blocks, self._journal_start = self._state.blocks, self._state.inserted
+
+    def delete_steps(self) -> None:
+        self._blocks, self._journal_start = {}, None
+        self._delete_unused(0)
 
     def _delete_unused(self, generation: int) -> None:
         super()._delete_unused(generation)

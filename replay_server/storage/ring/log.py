@@ -19,13 +19,14 @@ class RingLog(DiskLog[TableShard]):
 
     def __init__(self, restore: RingRestore, fsync: Fsync) -> None:
         super().__init__(RingCompactor(restore), fsync)
+        self._selection = restore.selection
         self._counters: SetCounters | None = None  # the last that were appended
         self._ledger, self._ledger_due = SetLedger.of(self._table), 0.0
 
     async def start(self) -> None:
         await super().start()
-        changes = SetKeys(self._table.keys.starts), self._ledger
-        self._owed += [each.record(self._table) for each in changes]
+        changes = self._selection, SetKeys(self._table.keys.starts), self._ledger
+        self._owed += [each.record(self._table) for each in changes if each]
         self.append_counters()
 
     async def close(self) -> None:
@@ -37,6 +38,11 @@ class RingLog(DiskLog[TableShard]):
     def append(self, change: Change[TableShard]) -> None:
         self._append_counters()  # first: other shards may have raised the highest priority
         self._write(change)
+
+    def append_soon(self, change: Change[TableShard]) -> None:
+        self.append_counters()
+        super().append_soon(change)
+        self._counters, self._ledger_due = None, 0.0  # the change may reset either
 
     def append_counters(self) -> None:
         with contextlib.suppress(DiskError):

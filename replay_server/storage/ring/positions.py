@@ -34,7 +34,7 @@ class Positions:
             raise ValueError("steps come before any schema")
         checked_counts([stored])
         gap = stored - sum(stop - start for start, stop in self._holes) - table.inserted
-        if gap > 0 and self.salvaging and table.size:
+        if gap > 0 and self.salvaging and len(table.ring):
             self._holes.append((stored - gap, stored))
         elif gap > 0:  # those steps were evicted before a snapshot reached them
             table.skip_to(table.inserted + gap)

@@ -6,7 +6,7 @@ from replay_common.limits import MIB
 from replay_server.core.store.store import Break
 from replay_server.core.table import TableShard
 from replay_server.storage.files import StoredRecord
-from replay_server.storage.ring.changes import CHANGES, SetCounters
+from replay_server.storage.ring.changes import CHANGES, Select, SetCounters
 from replay_server.storage.ring.positions import Positions
 from replay_server.storage.ring.snapshot import RingState
 
@@ -40,6 +40,8 @@ class Rebuild:
         """Call this after the snapshot's blocks and schema, and before its other records."""
         table = self._table
         self.breaks.clear()
+        Select.stored(snapshot.settings, table).apply(table)  # a block may have had earlier ones
+        table.epoch, table.first = snapshot.epoch, self.positions.moved(snapshot.first)
         if table.schema:
             self.positions.go_to(snapshot.inserted)
         SetCounters(self.positions.moved(snapshot.counters[0]), *snapshot.counters[1:]).apply(table)
@@ -49,7 +51,7 @@ class Rebuild:
     def finish(self) -> None:
         table = self._table
         inserted = table.ledger.inserted
-        inserted[table.shard] = max(inserted[table.shard], table.inserted)
+        inserted[table.shard] = max(inserted[table.shard], table.inserted - table.first)
         table.ledger.resume()
         self._make_room(0)
         if self.positions.salvaging:  # steps may have moved, so all get new keys

@@ -3,29 +3,50 @@
 import contextlib
 from pathlib import Path
 
+from replay_server.config import ALTERABLE
+from replay_server.core.altering import selection
+from replay_server.core.kinds import can_become
 from replay_server.core.records import Code
 from replay_server.core.table import TableShard
 from replay_server.storage import layout
 from replay_server.storage.files import Damage, StoredRecord, read_records
 from replay_server.storage.layout import MAX_COUNT
 from replay_server.storage.restore import NONSENSE, Restore
-from replay_server.storage.ring.changes import COUNTERS
+from replay_server.storage.ring.changes import COUNTERS, Select
 from replay_server.storage.ring.rebuild import Fit, Rebuild
-from replay_server.storage.ring.snapshot import RingState, fixed_settings
+from replay_server.storage.ring.snapshot import RingState, stored_settings
 
 
 class RingRestore(Restore[TableShard, RingState]):
-    def __init__(self, directory: Path, table: TableShard, salvage: bool, fit: Fit) -> None:
-        self._rebuild = Rebuild(table, fit)
-        super().__init__(directory, table, salvage, RingState, fixed_settings(table))
+    def __init__(
+        self, directory: Path, table: TableShard, salvage: bool, fit: Fit, epoch: int = 0
+    ) -> None:
+        """`epoch` is the catalogue's. If the files' is lower, the caller must clear the table."""
+        self._rebuild, self._epoch = Rebuild(table, fit), epoch
+        self.selection: Select | None = None  # if the files end under another than the table's
+        super().__init__(directory, table, salvage, RingState, stored_settings(table))
+
+    def _conflicts(self, stored: layout.Settings, now: layout.Settings) -> list[str]:
+        if not can_become(str(stored.get("kind")), self.table.spec.kind):
+            return ["kind"]
+        return [name for name in super()._conflicts(stored, now) if name not in ALTERABLE]
 
     def _read(self) -> None:
-        state, path = self.state, self.directory / layout.SNAPSHOT
+        state, path, table = self.state, self.directory / layout.SNAPSHOT, self.table
+        wanted = table.spec
+        if state is not None:
+            try:
+                Select.stored(state.settings, table).apply(table)
+            except NONSENSE:
+                self._damage(path, "is damaged at its start")
+                state = self.state = None
         if state is None:
             self._rebuild.positions.overlapping = True
             blocks = layout.blocks_in(self.directory)
         else:
-            blocks = [self.directory / name for name in state.blocks]
+            # A clear deletes the blocks before its snapshot, which may need their room.
+            is_cleared = state.epoch < self._epoch
+            blocks = [] if is_cleared else [self.directory / name for name in state.blocks]
             self._rebuild.breaks = set(state.breaks)
             self._rebuild.evicted = max(state.counters[0], self._last_evicted(state.generation))
         for block in blocks:
@@ -41,6 +62,10 @@ class RingRestore(Restore[TableShard, RingState]):
                 self._apply(path, record)
         self._rebuild.breaks.clear()
         self._read_journals()
+        if selection(table.spec) != selection(wanted):
+            self.selection = Select(selection(wanted))
+            self.selection.apply(table)
+        table.spec = wanted
         self._rebuild.finish()
 
     def _load(self, record: StoredRecord) -> None:

@@ -16,6 +16,7 @@ import numpy as np
 from pydantic import Field
 
 from replay_common.limits import MIB
+from replay_server.core.altering import selection
 from replay_server.core.records import Code, Encoded
 from replay_server.core.store.columns import BlobColumn
 from replay_server.core.table import TableShard
@@ -46,11 +47,11 @@ class RingState(State):
     blocks: dict[str, int]  # each file, oldest first, and the position after its last row
     # Blocks are written once, so they don't show that an episode was truncated and then went on.
     breaks: list[tuple[int, int, Count]] = Field(default=[])  # sender, episode and first step
+    first: Count = 0  # the position at which the table was last cleared
 
 
-def fixed_settings(table: TableShard) -> Settings:
-    names = ["kind", "compression", *table.selector.fixed_settings]
-    return {name: getattr(table.spec, name) for name in names}
+def stored_settings(table: TableShard) -> Settings:
+    return selection(table.spec) | {"compression": table.spec.compression}
 
 
 def schema_records(table: TableShard) -> list[Encoded]:
@@ -66,8 +67,10 @@ class RingSnapshot(SnapshotWriter):
         self._table = table
         self.state = RingState(
             name=table.spec.name,
-            settings=fixed_settings(table),
+            settings=stored_settings(table),
             generation=generation,
+            epoch=table.epoch,
+            first=table.first,
             inserted=table.inserted,
             counters=dataclasses.astuple(SetCounters.of(table)),
             key_starts=table.keys.starts,
@@ -109,7 +112,7 @@ class RingSnapshot(SnapshotWriter):
         yield from self._schema
         table, end, room = self._table, self.state.inserted, _BLOCK_SLICES
         while room > 0 and (start := max(start, table.evicted)) < end:
-            steps = max(_SLICE_BYTES * table.size // table.store.bytes, 1)  # in one slice
+            steps = max(_SLICE_BYTES * len(table.ring) // table.store.bytes, 1)  # in one slice
             slices = min(_STEPS_OF_EACH * len(table.store.open) // steps + 1, _BLOCK_SLICES)
             stop, room = min(start + slices * steps, end), room - slices
             stop = start + table.store.steps_within(

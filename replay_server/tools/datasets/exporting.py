@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rich.progress import Progress
 
-from replay_client import InvalidInputError, Learner, ReplayError, TableInfo, UnavailableError
+from replay_client import Admin, InvalidInputError, ReplayError, TableInfo, UnavailableError
 from replay_client.reading import read_groups, table_schema, table_spec
 from replay_common.kinds import Traits
 from replay_server.tools.datasets import npz, npz_groups
@@ -17,7 +17,7 @@ from replay_server.tools.datasets.spool import Spool
 from replay_server.tools.wording import amount, counted, grouped
 
 
-def export_table(client: Learner, table: str, path: Path, progress: Progress) -> list[str]:
+def export_table(client: Admin, table: str, path: Path, progress: Progress) -> list[str]:
     """Returns lines that say what was done."""
     try:
         return _export(client, client.info(table), path, progress)
@@ -29,7 +29,7 @@ def export_table(client: Learner, table: str, path: Path, progress: Progress) ->
         raise ReplayError("interrupted\nNothing was exported.") from None
 
 
-def _export(client: Learner, info: TableInfo, path: Path, progress: Progress) -> list[str]:
+def _export(client: Admin, info: TableInfo, path: Path, progress: Progress) -> list[str]:
     if os.path.lexists(path):
         raise InvalidInputError(f"{path} exists already: remove it, or choose another path")
     if info.stages:
@@ -64,7 +64,7 @@ def _export(client: Learner, info: TableInfo, path: Path, progress: Progress) ->
     return list(_report(info.name, traits, path, spool, episodes))
 
 
-def _export_queue(client: Learner, info: TableInfo, path: Path, progress: Progress) -> list[str]:
+def _export_queue(client: Admin, info: TableInfo, path: Path, progress: Progress) -> list[str]:
     if path.suffix.lower() != ".npz":
         raise InvalidInputError(
             f"table {info.name!r} is a queue, and Minari holds only episodes, so the path must "

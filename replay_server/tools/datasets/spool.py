@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from replay_client import Learner
+from replay_client import Admin
 from replay_client.reading import Page, read_pages
 from replay_common.arrays import Array, Rows, as_objects, as_rows, sizes_of
 from replay_common.fields import Field
@@ -125,13 +125,13 @@ class Spool:
         """Steps that were evicted before their turn to be read."""
         return sum(self._held.values()) - self.steps
 
-    def fill(self, client: Learner, table: str, shards: int) -> Iterator[int]:
+    def fill(self, client: Admin, table: str, shards: int) -> Iterator[int]:
         """Reads a page from each shard in turn. Yields the number of steps in each round."""
         readers = [read_pages(client, table, shard) for shard in range(shards)]
         for each in itertools.zip_longest(*readers):
             pages: dict[int, Page] = {shard: page for shard, page in enumerate(each) if page}
             for shard, page in pages.items():
-                self._held.setdefault(shard, page.end - page.start)
+                self._held.setdefault(shard, page.held)
                 if page.steps.runs is not None:
                     self.runs.append((shard, page.steps.runs))
             yield self._append([page.steps for page in pages.values()])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from replay_client import Learner, ReplayError, ShardInfo
+from replay_client import Admin, ReplayError, ShardInfo
 from replay_client.reading import Page
 from replay_common.arrays import Array
 from replay_common.limits import MIB
@@ -28,9 +28,9 @@ class Clip:
     finished: bool
 
 
-def recent_clip(client: Learner, table: str, shard: ShardInfo, field: int) -> Clip:
+def recent_clip(client: Admin, table: str, shard: ShardInfo, field: int) -> Clip:
     """Of the last episode to finish on this shard or, if none did lately, of one that goes on."""
-    pages = pages_backwards(client, table, shard, shard.inserted)
+    pages = pages_backwards(client, table, shard)
     last, stop = _last_run(_within(pages, _SEARCH_BYTES), table)
     # Observations `start` to `end` of the episode are collected, going back from its newest.
     start = end = int(last["start"] + last["length"]) + 1
@@ -59,7 +59,7 @@ def _last_run(pages: Iterable[Page], table: str) -> tuple[np.void, int]:
     """The newest run that ends an episode, or else the newest, and where its page stops."""
     unfinished = None
     for page in pages:
-        runs, stop = page.steps.runs, page.start + page.steps.count
+        runs, stop = page.steps.runs, page.stop
         assert runs is not None
         last_steps = np.cumsum(runs["length"]) - 1
         runs = runs[np.argsort(page.positions()[last_steps])]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from replay_client import Learner, ShardInfo, TableInfo
+from replay_client import Admin, ShardInfo, TableInfo
 from replay_client.reading import Page, read_pages
 from replay_common.limits import MIB
 
@@ -17,12 +17,12 @@ def holders(table: TableInfo) -> list[ShardInfo]:
     return [shard for shard in table.shards if shard.size]
 
 
-def every_page(client: Learner, table: TableInfo) -> Iterator[Page]:
+def every_page(client: Admin, table: TableInfo) -> Iterator[Page]:
     for shard in holders(table):
         yield from read_pages(client, table.name, shard.index)
 
 
-def spread_pages(client: Learner, table: TableInfo) -> Iterator[Page]:
+def spread_pages(client: Admin, table: TableInfo) -> Iterator[Page]:
     """Evenly spaced from each shard's oldest steps to its newest. A small table is read whole."""
     left = _SPREAD_BYTES
     for page in itertools.islice(_spread(client, table), _SPREAD_PAGES):
@@ -31,31 +31,37 @@ def spread_pages(client: Learner, table: TableInfo) -> Iterator[Page]:
             return
 
 
-def _spread(client: Learner, table: TableInfo) -> Iterator[Page]:
+def _spread(client: Admin, table: TableInfo) -> Iterator[Page]:
     for shard in (shards := holders(table)):
-        if (page := _page_at(client, table.name, shard, shard.evicted)) is None:
+        if (page := _page_at(client, table.name, shard, 0)) is None:
             continue
         yield page
         count = max(_SPREAD_PAGES // len(shards), 2)
-        read_to = page.start + page.steps.count
-        for place in np.linspace(page.start, shard.inserted - page.steps.count, count)[1:]:
+        read_to = page.stop
+        end = page.end
+        for place in np.linspace(page.start, end - (page.stop - page.start), count)[1:]:
             start = max(int(place), read_to)
-            if start < shard.inserted and (page := _page_at(client, table.name, shard, start)):
+            if start < end and (page := _page_at(client, table.name, shard, start)):
                 yield page
-                read_to = page.start + page.steps.count
+                read_to = page.stop
 
 
-def pages_backwards(client: Learner, table: str, shard: ShardInfo, stop: int) -> Iterator[Page]:
-    """From a page that reaches step `stop` to the oldest. They may overlap, but leave no gap."""
-    if (oldest := _page_at(client, table, shard, shard.evicted)) is None:
+def pages_backwards(client: Admin, table: str, shard: ShardInfo, stop: int = 0) -> Iterator[Page]:
+    """From the newest page, or one that reaches position `stop`, to the oldest.
+
+    They may overlap, but leave no gap.
+    """
+    if (oldest := _page_at(client, table, shard, 0)) is None:
         return
-    count = oldest.steps.count  # a guess at the next page's, since steps may vary in size
-    while stop > oldest.start + oldest.steps.count:
+    stop = stop or oldest.end
+    count = oldest.stop - oldest.start  # a guess at the next page's, since steps may vary in size
+    while stop > oldest.stop:
         start = max(stop - count, oldest.start + 1)
-        if (page := _page_at(client, table, shard, start)) is None:
-            return
-        count = page.steps.count
-        if page.start + count >= stop:
+        if (page := _page_at(client, table, shard, start)) is None:  # they were deleted
+            stop = start
+            continue
+        count = page.stop - page.start
+        if page.stop >= stop:
             yield page
             stop = start
         if page.start > start:  # the rest was evicted meanwhile
@@ -63,5 +69,5 @@ def pages_backwards(client: Learner, table: str, shard: ShardInfo, stop: int) ->
     yield oldest
 
 
-def _page_at(client: Learner, table: str, shard: ShardInfo, start: int) -> Page | None:
+def _page_at(client: Admin, table: str, shard: ShardInfo, start: int) -> Page | None:
     return next(read_pages(client, table, shard.index, start), None)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from rich.filesize import decimal
 
-from replay_client import InvalidInputError, Learner, StageInfo, TableInfo, UnavailableError
+from replay_client import Admin, InvalidInputError, StageInfo, TableInfo, UnavailableError
 from replay_client.reading import read_groups, stage_schemas, unpacked
 from replay_common.groups import Groups
 from replay_common.limits import MIB
@@ -39,7 +39,7 @@ class _Stage:
                 return
 
 
-def describe_queue(client: Learner, info: TableInfo, whole: bool) -> None:
+def describe_queue(client: Admin, info: TableInfo, whole: bool) -> None:
     if not (home := home_of(info)).up:
         raise UnavailableError(down(info.name, home.index))
     groups = sum(stage.ready + stage.leased for stage in info.stages.values())

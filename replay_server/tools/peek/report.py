@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from replay_client import InvalidInputError, Learner, ReplayError, TableInfo
+from replay_client import Admin, InvalidInputError, ReplayError, TableInfo
 from replay_client.reading import Page
 from replay_common.schema import Schema
 from replay_server.tools.peek.episode import recent_clip
@@ -18,7 +18,7 @@ from replay_server.tools.terminal import say
 from replay_server.tools.wording import counted
 
 
-def describe(client: Learner, table: str, whole: bool, gif: Path | None, field: str | None) -> None:
+def describe(client: Admin, table: str, whole: bool, gif: Path | None, field: str | None) -> None:
     info = client.info(table)
     if info.stages:
         if gif is not None:
@@ -52,7 +52,7 @@ def _print_fields(pages: Iterable[Page], info: TableInfo) -> Schema | None:
 
 
 def _save_episode(
-    client: Learner, info: TableInfo, schema: Schema | None, path: str | None, file: Path
+    client: Admin, info: TableInfo, schema: Schema | None, path: str | None, file: Path
 ) -> None:
     if schema is None or not schema.episodic:
         holds = "nothing yet" if schema is None else "plain items"

@@ -10,7 +10,7 @@ import sys
 from rich.console import Console
 from rich.live import Live
 
-from replay_client import Learner
+from replay_client import Admin
 from replay_common import limits
 from replay_common.settings import table_named
 from replay_server.tools.top.screen import screen
@@ -20,7 +20,7 @@ _WIDTH_IN_A_FILE = 200
 _SHARDS_IN_A_TERMINAL = 8
 
 
-def watch(client: Learner, names: list[str], interval: float, once: bool) -> None:
+def watch(client: Admin, names: list[str], interval: float, once: bool) -> None:
     # The screen says which shards are down, and log lines would break it up.
     logging.getLogger("replay_client").setLevel(logging.ERROR)
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")

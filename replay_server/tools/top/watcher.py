@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from replay_client import Learner, ReplayError
+from replay_client import Admin, ReplayError
 from replay_client.reading import StatsReader
 from replay_common.settings import TableSpec
 from replay_common.wire import replay_pb2 as pb
@@ -16,7 +16,7 @@ _WINDOW = 5  # polls that rates are taken over
 
 @dataclass(frozen=True)
 class StatsSpan:
-    """Two answers from one run of a shard's process. Just after a start they are the same."""
+    """Two answers with no restart or change between them. Just after one they are the same."""
 
     before: pb.StatsResponse
     after: pb.StatsResponse
@@ -26,7 +26,7 @@ class StatsSpan:
         return self.after.uptime - self.before.uptime
 
     def rate(self, growth: float) -> float:
-        return growth / self.seconds if self.seconds else 0
+        return max(growth, 0) / self.seconds if self.seconds else 0
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,13 @@ class Reading:
     spans: dict[int, StatsSpan]  # by index, for the shards that are up
 
 
+def _run_of(answer: pb.StatsResponse) -> object:
+    """Rates can't be taken across a restart or an admin's change."""
+    return answer.started, answer.digest, [table.name for table in answer.tables]
+
+
 class Watcher:
-    def __init__(self, client: Learner) -> None:
+    def __init__(self, client: Admin) -> None:
         self._client = client
         self._reader = StatsReader(client)
         self._history: dict[int, collections.deque[pb.StatsResponse]]
@@ -48,7 +53,7 @@ class Watcher:
         restarted = [
             index
             for index, answer in answers.items()
-            if index in self._history and self._history[index][-1].started != answer.started
+            if index in self._history and _run_of(self._history[index][-1]) != _run_of(answer)
         ]
         for index in restarted:
             del self._history[index]

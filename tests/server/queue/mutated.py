@@ -15,14 +15,10 @@ from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.framing import serialized
 from replay_common.wire.queues import write_ack, write_groups
 from replay_common.wire.schemas import write_schema
-from replay_server.rpc.gossip import Gossip
-from replay_server.rpc.handlers import Handlers
-from replay_server.rpc.weights import Weights
-from replay_server.shard.budget import Budget
 from tests.server.queue.damaged import drain
 from tests.server.queue.rows import FIRST_FIELDS, LATER_FIELDS, columns_of, places, queue_table, row
 from tests.server.rpc.mutated import Stream, mutated
-from tests.server.storage.inline import serve_queue, shard_config
+from tests.server.storage.inline import handlers_of, serve_queue, serve_tables
 
 ACTIONS = ["declare", "insert", "take", "add", "replace", "end"]
 TABLE = queue_table()
@@ -68,9 +64,8 @@ def check_call(action, change):
 
 
 async def _check(action, change, folder):
-    async with serve_queue(TABLE, folder) as served:
-        config, reason = shard_config(TABLE), None
-        handlers = Handlers(config, {"t": served}, Gossip(config), Weights(None, Budget(config)))
+    async with serve_tables(TABLE, folder) as tables:
+        served, handlers, reason = tables.served["t"], handlers_of(tables), None
         for _ in range(2):
             assert await served.insert(0, _groups(FIRST_FIELDS), 9, 0) is None
         keys = (await served.take(1, Take(0, 2, 2), 0)).keys

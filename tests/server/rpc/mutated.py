@@ -19,13 +19,9 @@ from replay_common.wire.inserts import write_updates
 from replay_common.wire.schemas import write_schema
 from replay_common.wire.weights import Header, write_header, write_pieces
 from replay_server import Table
-from replay_server.rpc.gossip import Gossip
-from replay_server.rpc.handlers import Handlers
-from replay_server.rpc.weights import Weights
-from replay_server.shard.budget import Budget
 from tests.server.core import twin
 from tests.server.core.columns import values
-from tests.server.storage.inline import Traffic, serve, shard_config
+from tests.server.storage.inline import Traffic, handlers_of, serve_tables
 from tests.support import KINDS
 
 METHODS = ["insert", "sample", "declare", "update_priorities", "read", "publish", "gossip"]
@@ -175,10 +171,9 @@ def check_call(kind, method, change, width=WIDTHS[0]):
 async def _check(kind, method, change, width):
     mutable = ["action"] if width == twin.VARIED else ["action", "extras"]
     table = Table("t", kind, 12, mutable=mutable, **twin.settings(width))
-    async with serve(table) as served:
-        config = shard_config(table)
-        peers = Gossip(config)
-        handlers = Handlers(config, {"t": served}, peers, Weights(None, Budget(config)))
+    async with serve_tables(table) as tables:
+        served, handlers = tables.served["t"], handlers_of(tables)
+        peers = handlers._gossip
         calls = sound_requests(served.spec, width)
         requests = copy.deepcopy(calls[method])
         if method not in ("insert", "declare"):
@@ -190,7 +185,7 @@ async def _check(kind, method, change, width):
         if method == "gossip":
             requests[0].quoted = peers._password
         raws = change(requests)
-        async with peers.gossiping({"t": served}):
+        async with peers.gossiping():
             try:
                 responses = await _call(handlers, method, type(requests[0]), raws)
                 refusals = [each.refusal.reason for each in responses if each.HasField("refusal")]

@@ -4,21 +4,23 @@ import contextlib
 import dataclasses
 import itertools
 import time
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 from replay_common.steps import RUN, LatePriorities, Steps
 from replay_common.wire import inserts
 from replay_common.wire import replay_pb2 as pb
-from replay_server.config import ShardConfig, spec_of
-from replay_server.core.queue.queue import Queue
-from replay_server.core.table import TableShard
-from replay_server.shard.budget import Budget
+from replay_server.config import ShardConfig
+from replay_server.rpc.gossip import Gossip
+from replay_server.rpc.handlers import Handlers
+from replay_server.rpc.weights import Weights
 from replay_server.shard.pages import read_page
 from replay_server.shard.served_queue import ServedQueue
-from replay_server.shard.served_table import DrawRequest, ServedTable
-from replay_server.storage.directory import open_directory
+from replay_server.shard.served_table import DrawRequest
+from replay_server.shard.tables import open_tables
 from tests.server.core.columns import as_columns, episode_schema, values, written_fields
 
 REWRITES = 1_000_000 * np.arange(1, 4)  # a step that is written back gets its id plus one of these
@@ -42,27 +44,27 @@ def shard_config(table, data_dir=None, salvage=False):
     )
 
 
+def serve_tables(table, data_dir=None, salvage=False):
+    return open_tables(shard_config(table, data_dir, salvage))
+
+
+def handlers_of(tables):
+    return Handlers(tables, Gossip(tables), Weights(None, tables.budget))
+
+
 @contextlib.asynccontextmanager
 async def serve(table, data_dir=None, salvage=False):
-    config = shard_config(table, data_dir, salvage)
-    budget, rng = Budget(config), np.random.default_rng(0)
-    shard = TableShard(spec_of(table, 1), 0, budget.max_bytes(table.name), rng)
-    async with open_directory(config, [shard], budget.enforce) as [changes]:
-        served = ServedTable(shard, changes, budget)
-        for timer in served.absence._timers.values():  # tests say when a sender is gone
-            timer.cancel()
+    async with serve_tables(table, data_dir, salvage) as tables:
+        served = tables.served[table.name]
+        served.absence.close()  # tests say when a sender is gone
         yield served
 
 
 @contextlib.asynccontextmanager
 async def serve_queue(table, data_dir=None, salvage=False, clock=time.monotonic):
-    config = shard_config(table, data_dir, salvage)
-    budget = Budget(config)
-    queue = Queue(spec_of(table, 1), 0, budget.queue_bytes(table.name))
-    async with open_directory(config, [queue], budget.enforce) as [changes]:
-        served = ServedQueue(queue, changes, budget, clock)
-        with contextlib.closing(served.lapses):
-            yield served
+    with mock.patch("replay_server.shard.tables.ServedQueue", partial(ServedQueue, clock=clock)):
+        async with serve_tables(table, data_dir, salvage) as tables:
+            yield tables.served[table.name]
 
 
 async def insert(served, sender, request):
@@ -79,7 +81,7 @@ def contents(table):
     """All that a restart must bring back, in a form that compares with ==."""
     steps, senders = pb.Steps(), []
     if table.size:
-        page = read_page(table, table.evicted, table.inserted)
+        page, _ = read_page(table, table.evicted, table.inserted)
         plain = dataclasses.replace(table.spec, compression="none")
         steps = steps_message(inserts.pack_steps(page, table.schema, plain), table.schema)
         senders = page.runs["sender"].tolist()
@@ -90,6 +92,7 @@ def contents(table):
         "keys": table.keys.of(np.arange(table.evicted, table.inserted)).tolist(),
         "masses": masses is None or table.ring.read(masses, table.evicted, table.inserted).tolist(),
         "counters": (table.evicted, table.sampled, table.stale_updates, table.intake.dropped),
+        "deleted": (table.first, table.store.deleted.total, table.store.deleted.open),
         "ledger": (table.ledger.inserted[:], table.ledger.sampled[:]),
         "bytes": table.bytes,
         "highest": table.selector.highest,
