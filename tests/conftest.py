@@ -1,4 +1,4 @@
-"""Real servers, shared among some of a module's tests, with a fresh table for each test.
+"""Real servers, one for each layout, with a fresh table for each test.
 
     @pytest.mark.layouts(1, 3, "peers")       # the default is 1 and 3 shards
     @pytest.mark.table(kind="prioritized", capacity=30)
@@ -18,12 +18,11 @@ import pytest
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin on other tests' cores.
 pytest.register_assert_rewrite("tests.support")
 
-from replay_client import Actor, Learner  # noqa: E402
-from replay_server import Server, Table  # noqa: E402
+from replay_client import Actor, Admin, Learner  # noqa: E402
+from replay_server import Server  # noqa: E402
 from tests.support import SEED, PeerCluster, forking  # noqa: E402
 
 DRAW_SEED = 7  # Fixed, since a test of frequencies fails by chance on a few seeds.
-TABLES_AT_ONCE = 6  # Shards gossip about every table, so each idle one slows the test at hand.
 
 
 def pytest_configure(config):
@@ -73,35 +72,23 @@ def table_options(test):
     return options
 
 
-class ModuleServers(contextlib.ExitStack):
-    """One server at a time for each layout, with the tables of the next few tests."""
+class Servers(contextlib.ExitStack):
+    """Each starts when a test first asks for its layout. Tests make their own tables."""
 
-    def __init__(self, tests, directory):
+    def __init__(self, directory):
         super().__init__()
-        self.table_names = {test: f"table{number}" for number, test in enumerate(tests)}
-        self._directory = directory
-        self._running = {}  # by layout: a server, and the tests that it is for
-        self.callback(lambda: [server.stop() for server, _ in self._running.values()])
+        self._directory, self._running = directory, {}
 
-    def get(self, layout, test):
-        server, served = self._running.get(layout, (None, ()))
-        if test not in served:
-            if server is not None:
-                server.stop()
-            tests = [each for each in self.table_names if each.callspec.params["layout"] == layout]
-            served = tests[tests.index(test) :][: None if layout == 1 else TABLES_AT_ONCE]
-            server = self._start(layout, {self.table_names[t]: table_options(t) for t in served})
-            self._running[layout] = server, served
-        return server
-
-    def _start(self, layout, tables):
-        if layout == "peers":
-            return PeerCluster(tables, self._directory, shards=3)
-        return Server(
-            [Table(name, **options) for name, options in tables.items()],
-            shards=layout,
-            seed=DRAW_SEED,
-        )
+    def get(self, layout):
+        """The server, and an admin of it."""
+        if layout not in self._running:
+            if layout == "peers":
+                server = PeerCluster({"unused": {}}, self._directory, shards=3)
+            else:
+                server = Server([], shards=layout, seed=DRAW_SEED)
+            self.enter_context(server)
+            self._running[layout] = server, self.enter_context(Admin(server.address))
+        return self._running[layout]
 
 
 @pytest.fixture(autouse=True)
@@ -111,34 +98,40 @@ def _interpreters(request):
     forking.fresh = False
 
 
-@pytest.fixture(scope="module")
-def module_servers(request, tmp_path_factory):
-    tests = [
-        test
-        for test in request.session.items
-        if test.path == request.path and "module_servers" in test.fixturenames
-    ]
-    with ModuleServers(tests, tmp_path_factory.mktemp("peers")) as servers:
+@pytest.fixture(scope="session")
+def servers(tmp_path_factory):
+    with Servers(tmp_path_factory.mktemp("peers")) as servers:
         yield servers
 
 
 @pytest.fixture
-def server(module_servers, layout, request):
-    return module_servers.get(layout, request.node)
+def server(servers, layout):
+    return servers.get(layout)[0]
 
 
 @pytest.fixture
-def table(module_servers, server, request):
-    return module_servers.table_names[request.node]
+def admin(servers, layout):
+    """It drops the tables that the test has made."""
+    admin = servers.get(layout)[1]
+    before = set(admin.tables())
+    yield admin
+    for name in set(admin.tables()) - before:
+        admin.drop(name)
 
 
 @pytest.fixture
-def actor(server):
+def table(admin, request):
+    admin.create("table0", **table_options(request.node))
+    return "table0"
+
+
+@pytest.fixture
+def actor(server, admin):  # which closes first, while its tables are still there
     with Actor(server.address) as actor:
         yield actor
 
 
 @pytest.fixture
-def learner(server):
+def learner(server, admin):
     with Learner(server.address, seed=DRAW_SEED) as learner:
         yield learner

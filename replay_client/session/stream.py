@@ -1,6 +1,7 @@
 """A long stream to one shard, which reconnects and resends by itself."""
 
 import collections
+import copy
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -63,8 +64,8 @@ class Stream:
         report: Callable[[pb.Refusal], None],
     ) -> None:
         self._cluster, self.shard, self._method, self._report = cluster, shard, method, report
-        opening.open.place.CopyFrom(pb.Place(index=shard.index, shards=len(cluster.shards)))
-        self._opening = opening
+        self._opening = copy.deepcopy(opening)
+        self._opening.open.place.CopyFrom(pb.Place(index=shard.index, shards=len(cluster.shards)))
         self._lock = threading.Lock()
         self._changed = Notifier()
         self._pending: collections.deque[Request] = collections.deque()

@@ -30,7 +30,8 @@ NO_PRIORITY = float("nan")
 
 class BuiltSteps(NamedTuple):
     steps: Steps | None
-    # In a prioritized table: the stamps of steps, and the priorities given for them or NaN.
+    # The stamps of steps, and the priorities given for them or NaN. They are sent to any table,
+    # since an admin may just have made it prioritized.
     priorities: tuple[Array, Array] | None
 
 
@@ -52,7 +53,7 @@ class StepBuilder:
         """Starts episodes in the chosen environments. Returns the episodes that this truncates."""
         raise NotImplementedError
 
-    def build(self, prioritized: bool) -> BuiltSteps | None:
+    def build(self) -> BuiltSteps | None:
         """Hands over what was added since the last `build`."""
         raise NotImplementedError
 
@@ -103,11 +104,6 @@ class BulkBuilder(StepBuilder):
         self._parts.append(steps)
         return []
 
-    def build(self, prioritized: bool) -> BuiltSteps | None:
+    def build(self) -> BuiltSteps | None:
         parts, self._parts = self._parts, []
-        if not parts:
-            return None
-        steps = Steps.concatenate(parts)
-        if not prioritized:
-            steps.priorities = None
-        return BuiltSteps(steps, None)
+        return BuiltSteps(Steps.concatenate(parts), None) if parts else None

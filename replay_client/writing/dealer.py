@@ -51,7 +51,7 @@ class Dealer:
         self.streams = [Stream(cluster, each, "Insert", opening, report) for each in cluster.shards]
 
     @property
-    def spec(self) -> TableSpec:
+    def _spec(self) -> TableSpec:
         return self._cluster.tables[self._table]
 
     @property
@@ -95,7 +95,7 @@ class Dealer:
         request.tally = int(steps.stamps.max())
         if not keep_stamps and (steps.stamps[1:] > steps.stamps[:-1]).all():
             steps.stamps = None  # the steps are in order already
-        packed = inserts.pack_steps(steps, self._schema, self.spec)
+        packed = inserts.pack_steps(steps, self._schema, self._spec)
         framed = inserts.write_steps(request.STEPS_FIELD_NUMBER, packed, self._schema)
         _send(stream, request, framed, count=steps.count)
 
@@ -149,7 +149,7 @@ class Dealer:
         self._homes.update(zip(open_names, homes[still_open].tolist(), strict=True))
 
         by_end = np.argsort(stamps[ends - 1])  # the order in which an episodic table takes them
-        in_order = not self.spec.traits.whole_episodes or (by_end[1:] > by_end[:-1]).all()
+        in_order = not self._spec.traits.whole_episodes or (by_end[1:] > by_end[:-1]).all()
         if in_order and (homes == homes[0]).all():
             return {int(homes[0]): steps}
         return {
@@ -159,7 +159,7 @@ class Dealer:
     def _moves_episodes(self, stream: Stream) -> bool:
         """Whether to move this shard's open episodes. An episodic table would have to drop them."""
         since = stream.shard.down_since
-        if since is None or self.spec.traits.whole_episodes or not self._cluster.live:
+        if since is None or self._spec.traits.whole_episodes or not self._cluster.live:
             return False
         return not stream.has_room() or time.monotonic() - since > _MOVE_AFTER
 
@@ -167,12 +167,12 @@ class Dealer:
         """A stream that new steps might go to, and that has no room for them."""
         needed = {shard.index for shard in self._targets()}
         streams = [self.streams[index] for index in needed]
-        if by_ratio and self.spec.ratio:
+        if by_ratio and self._spec.ratio:
             # By bytes alone, an actor could play on with an old policy for a whole run.
-            most = max(self.spec.tolerance / self.spec.samples_per_insert, _MIN_UNCONFIRMED)
+            most = max(self._spec.tolerance / self._spec.samples_per_insert, _MIN_UNCONFIRMED)
             if sum(stream.unconfirmed for stream in streams) > most:
                 return max(streams, key=lambda stream: stream.unconfirmed)
-        if self.spec.traits.whole_episodes and len(needed) < len(self.streams):
+        if self._spec.traits.whole_episodes and len(needed) < len(self.streams):
             streams += [self.streams[index] for index in set(self._homes.values()) - needed]
         return next((each for each in streams if each.fault or not each.has_room()), None)
 
@@ -189,7 +189,7 @@ class Dealer:
         stream.wait(done, deadline, why, "steps", self.streams)
 
     def _explain(self, shard: Shard) -> str:
-        spec = self.spec
+        spec = self._spec
         unconfirmed = sum(stream.unconfirmed for stream in self.streams)
         reason = f"{unconfirmed:,} steps for table {spec.name!r} are unconfirmed"
         try:

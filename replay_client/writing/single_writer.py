@@ -123,7 +123,7 @@ class _SingleBuilder(StepBuilder):
         self._length = 0 if last[ENDING] else self._length + count
         return count
 
-    def build(self, prioritized: bool) -> BuiltSteps | None:
+    def build(self) -> BuiltSteps | None:
         if not self._runs:
             return None
         split, columns = self.schema.obs_fields, []
@@ -137,6 +137,6 @@ class _SingleBuilder(StepBuilder):
             columns.append(field.rows(parts, len(parts)))
         runs, stamps = np.array(self._runs, RUN), ranges(*np.array(self._spans).T)
         steps = Steps(len(stamps), columns[:split], columns[split:], runs, stamps=stamps)
-        given = np.array(self._rows[PRIORITY :: self._stride]) if prioritized else None
+        given = np.fromiter(self._rows[PRIORITY :: self._stride], np.float64, len(stamps))
         self._rows, self._spans, self._runs, self._first_obs = [], [], [], []
-        return BuiltSteps(steps, None if given is None else self._lagged(stamps, given))
+        return BuiltSteps(steps, self._lagged(stamps, given))

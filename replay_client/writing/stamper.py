@@ -52,12 +52,11 @@ class Stamper:
 
     def _send_built(self, truncated: list[int]) -> None:
         builders = self._builders.values()
-        prioritized = self._dealer.spec.traits.prioritized  # which an admin may change
-        built = [each for builder in builders if (each := builder.build(prioritized))]
+        built = [each for builder in builders if (each := builder.build())]
         parts = [each.steps for each in built if each.steps]
         steps = Steps.concatenate(parts) if parts else None
         given = [each.priorities for each in built if each.priorities]
-        late = self._attach_priorities(steps, given) if prioritized else None
+        late = self._attach_priorities(steps, given)
         self._first_unsent = self._stamp
         self._dealer.send(steps, late, truncated)
 

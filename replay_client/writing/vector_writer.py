@@ -198,15 +198,13 @@ class _VectorBuilder(StepBuilder):
         self._names = self._names + chosen
         self._numbers = self._numbers * ~chosen
 
-    def build(self, prioritized: bool) -> BuiltSteps | None:
+    def build(self) -> BuiltSteps | None:
         calls, self._calls = self._calls, []
         if not calls:
             return None
-        priorities = None
-        if prioritized:
-            none = np.full(self.width, np.nan)
-            given = [none if c.step.priorities is None else c.step.priorities for c in calls]
-            priorities = self._lagged(np.array([c.stamp for c in calls]), np.concatenate(given))
+        none = np.full(self.width, np.nan)
+        given = [none if c.step.priorities is None else c.step.priorities for c in calls]
+        priorities = self._lagged(np.array([c.stamp for c in calls]), np.concatenate(given))
         return BuiltSteps(self._steps(calls), priorities)
 
     def _steps(self, calls: list[_Call]) -> Steps | None:

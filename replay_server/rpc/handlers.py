@@ -229,6 +229,8 @@ class Handlers(AdminHandlers):
         if served.table.size:
             response.time, response.writer, response.tally = served.table.newest
             drawn = served.table.last()
+            if served.table.keys.positions(drawn.keys)[0] < served.table.inserted - 1:
+                response.tally = 0  # That was of a step that is deleted, so let other shards win.
             drawn.unpack(drawn.chunks.keys() - drawn.schema.varying)
             framed = write_drawn(
                 response.DRAWN_FIELD_NUMBER, drawn, serialized_schema(drawn.schema)

@@ -37,7 +37,8 @@ class Audit:
 def audit(addresses, receipts, rewritten=()):
     """`receipts` gives, for each actor's number, how many steps it had confirmed in each table.
 
-    `rewritten` has the ids of those in "steps" whose new rewards were confirmed.
+    `rewritten` has the ids of those in "steps" whose new rewards were confirmed. With None, any
+    step may have its new reward.
     """
     result = Audit()
     with Learner(addresses) as learner:
@@ -83,6 +84,7 @@ def _read_steps(page, table, rewritten):
     within = position - (np.cumsum(runs["length"]) - runs["length"])[run]
     terminated = (within == runs["length"][run] - 1) & (runs["ending"][run] == TERMINATED)
     damaged = torn(obs[position + run], table) | (actions != -ids)
+    rewritten = ids[rewards != 1] if rewritten is None else rewritten
     damaged |= rewards != np.where(np.isin(ids, rewritten), new_reward(ids), 1)
     damaged |= (obs[position + run + 1] != rows(ids + 1, table)).any(axis=1)
     damaged |= step != runs["start"][run] + within

@@ -7,6 +7,7 @@ import argparse
 import collections
 import contextlib
 import itertools
+import json
 import random
 import subprocess
 import sys
@@ -16,9 +17,10 @@ from pathlib import Path
 
 import numpy as np
 
+from replay_server import Server
 from replay_server.storage.layout import NEW_SNAPSHOT
 from tests.faults.audit import audit
-from tests.faults.workload import TABLES, WIDTHS
+from tests.faults.workload import TABLES, read_receipts
 from tests.support.processes import ROOT
 from tests.support.shards import Shards
 from tests.support.waiting import PATIENCE, eventually
@@ -41,7 +43,8 @@ class Chaos(contextlib.ExitStack):
         self._shards = self.enter_context(Shards(TABLES, SHARDS, self._directory / "data"))
         self._actors = [self._hire() for _ in range(ACTORS)]
         learner = self._start("learn", self._seed, rewritten := self._directory / "rewritten")
-        eventually(lambda: len(self._receipts()) == ACTORS)
+        eventually(lambda: len(read_receipts(self._directory)) == ACTORS)
+        admin = self._run("administer", ",".join(self._shards.proxied), self._directory)
         turns = [self._kill_shard, self._kill_in_snapshot, self._kill_actor]
         for kill in range(kills):
             if kill % len(turns) == 0:
@@ -49,14 +52,18 @@ class Chaos(contextlib.ExitStack):
             self._upset_network()
             turns[kill % len(turns)]()
             self._shards.heal()
-            for client in [*self._actors, learner]:
+            for client in [*self._actors, learner, admin]:
                 assert client.poll() is None, f"{client.args} failed"
+        self.tally["admin's changes"] = int(finish(admin))
         self.tally["batches drawn"] = int(finish(learner))
         for actor in self._actors:
             finish(actor)
         self._shards.restart(*range(SHARDS))  # so that the audit sees only what the disk holds
         self.tally["rewards written back"] = len(ids := np.fromfile(rewritten, np.int64))
-        return audit(self._shards.addresses, self._receipts(), ids)
+        restored = self._audit_checkpoint()
+        assert restored.passed, restored
+        self.tally["steps in a checkpoint"] = restored.stored
+        return audit(self._shards.addresses, read_receipts(self._directory), ids)
 
     def _upset_network(self):
         """The last fault is left on, so that kills catch inserts that are stored, unconfirmed."""
@@ -110,19 +117,20 @@ class Chaos(contextlib.ExitStack):
         return self._start("act", self._hired, self._seed, self._directory / f"{self._hired}.txt")
 
     def _start(self, role, *args):
-        command = [sys.executable, "-m", "tests.faults.workload", role]
-        command += [",".join(self._shards.proxied), *map(str, args)]
+        return self._run("workload", role, ",".join(self._shards.proxied), *args)
+
+    def _run(self, module, *args):
+        command = [sys.executable, "-m", f"tests.faults.{module}", *map(str, args)]
         process = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.enter_context(process)
         self.callback(process.kill)
         return process
 
-    def _receipts(self):
-        return {
-            int(path.stem): dict(zip(WIDTHS, map(int, lines[-1].split()), strict=True))
-            for path in self._directory.glob("*.txt")
-            if (lines := path.read_text().split("\n")[:-1])
-        }
+    def _audit_checkpoint(self):
+        name, receipts = json.loads((self._directory / "checkpoint.json").read_text())
+        saved = self._directory / "data" / "checkpoints" / name
+        with Server([], shards=SHARDS, data_dir=self._directory / "back", restore=saved) as server:
+            return audit(server.addresses, {int(n): each for n, each in receipts.items()}, None)
 
 
 def finish(client):

@@ -16,6 +16,7 @@ def test_nothing_is_lost_doubled_or_torn(tmp_path):
         result = chaos.run(kills=3)
     assert result.passed, result
     assert chaos.tally["batches drawn"] > 0
+    assert chaos.tally["admin's changes"] > 0
     assert chaos.tally["rewards written back"] > 0
 
 

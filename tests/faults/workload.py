@@ -23,7 +23,7 @@ TABLES = [
 WIDTHS = {"items": 8, "steps": 256, "whole": 8}  # 256 is large enough to be compressed
 ACTOR_SHIFT, EPISODE_SHIFT = 40, 8
 _FACTORS = np.array([1, 0x1E3779B97F4A7C15, 0x42B2AE3D27D4EB4F, -1])
-_CONNECT_TIMEOUT = 120
+CONNECT_TIMEOUT = 120
 
 
 def rows(ids, table):
@@ -54,11 +54,20 @@ def told_to_stop():
     return bool(select.select([sys.stdin], [], [], 0)[0])
 
 
+def read_receipts(folder):
+    """For each actor's number, how many steps it has had confirmed in each table."""
+    return {
+        int(path.stem): dict(zip(WIDTHS, map(int, lines[-1].split()), strict=True))
+        for path in folder.glob("*.txt")
+        if (lines := path.read_text().split("\n")[:-1])
+    }
+
+
 def act(addresses, number, seed, receipts):
     """After each flush, note how many steps of each table are confirmed."""
     random, steps = np.random.default_rng([seed, number]), episode_steps(number)
     items = written = finished = 0
-    with Actor(addresses, connect_timeout=_CONNECT_TIMEOUT) as actor, receipts.open("ab", 0) as log:
+    with Actor(addresses, connect_timeout=CONNECT_TIMEOUT) as actor, receipts.open("ab", 0) as log:
         writers = {table: actor.writer(table) for table in ("steps", "whole")}
         while not told_to_stop():
             ids = (number << ACTOR_SHIFT) + items + np.arange(random.integers(2, 30))
@@ -81,7 +90,7 @@ def act(addresses, number, seed, receipts):
 def learn(addresses, seed, receipts):
     """Note the id of each step whose new reward is confirmed."""
     random = np.random.default_rng(seed)
-    learner = Learner(addresses, connect_timeout=_CONNECT_TIMEOUT, seed=seed)
+    learner = Learner(addresses, connect_timeout=CONNECT_TIMEOUT, seed=seed)
     with learner, receipts.open("ab", 0) as log:
         items, count = learner.batches("items", 64), 0
         while not told_to_stop():

@@ -19,9 +19,10 @@ from replay_client import (
     Transitions,
 )
 from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.versions import PROTOCOL
 from replay_server import Server, Table
 from replay_server.core.records import Code
-from replay_server.storage.files import frame, read_records
+from replay_server.storage.files import FORMAT, frame, read_records
 from tests.contract.views.plain import hindsight, with_goals
 from tests.server.storage import format_1
 from tests.server.storage.inline import files
@@ -64,7 +65,7 @@ def test_an_unknown_draw_is_refused(server, actor, table, change):
         call = channel.stream_stream("/replay.v1.Replay/Sample", None, pb.SampleResponse.FromString)
         [reply] = call(iter([request.SerializeToString()]), metadata=LATER_CLIENT)
     assert not reply.HasField("drawn")
-    assert_names(reply.refusal.reason, "version 2", "version 7", "field 99")
+    assert_names(reply.refusal.reason, f"version {PROTOCOL}", "version 7", "field 99")
 
 
 def test_an_unknown_type_of_field_is_refused(server, table):
@@ -73,7 +74,7 @@ def test_an_unknown_type_of_field_is_refused(server, table):
     with dial(server.address) as channel, pytest.raises(grpc.RpcError) as caught:
         call = channel.unary_unary("/replay.v1.Replay/Declare")
         call(request.SerializeToString(), metadata=LATER_CLIENT)
-    assert_names(caught.value.details(), "version 2", "version 7", "Nest")
+    assert_names(caught.value.details(), f"version {PROTOCOL}", "version 7", "Nest")
 
 
 def add_record(table):
@@ -96,7 +97,7 @@ def test_a_later_file_is_no_damage_and_is_not_salvaged(tmp_path, change):
     for table in data_dir.glob("shard-*/table-uniform-*"):
         change(table)
     before = files(data_dir)
-    with raises_naming(ReplayError, "later format", "format 2", "upgrade"):
+    with raises_naming(ReplayError, "later format", f"format {FORMAT}", "upgrade"):
         Server(format_1.TABLES, shards=2, data_dir=data_dir, salvage=True)
     assert {name: data for name, data in files(data_dir).items() if name in before} == before
 
@@ -126,7 +127,7 @@ def test_a_client_knows_an_old_shard_and_works_with_it(server, learner, table, c
             with Actor(address) as actor:
                 assert [each.tolist() for each in actor.weights()[1]] == [[0, 1, 2]] * 2
         old.communicate("\n")
-    assert_names(caplog.text, "version 1", "version 2")
+    assert_names(caplog.text, "version 1", f"version {PROTOCOL}")
 
 
 @pytest.mark.parametrize("shards", [1, pytest.param(2, marks=pytest.mark.slow)])

@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, load_pem_priv
 from replay_client import TLS
 
 TOKEN = "right-8f14e45fceea167a"
+ADMIN_TOKEN = "the-admins-own-5d1c"
 OTHER_TOKEN = "other-c9f0f895fb98ab91"
 
 

@@ -193,8 +193,13 @@ def test_buffers_and_their_copies_share_a_table(make):
     with copy.deepcopy(first) as third:
         third.add(1, 2, 0, 0, False)
     assert rows(second) == {(0, 0, 1, 0, 0), (1, 0, 2, 0, 0)}
-    with raises_naming(InvalidInputError, "reset", "another table"):
-        first.reset()
+    first.add(5, 6, 0, 0, False)  # not yet flushed
+    first.reset()
+    assert (first.size(), second.size()) == (0, 0)
+    first.add(6, 7, 0, 0, False)
+    second.add(8, 9, 0, 0, False)
+    assert (second.size(), first.size()) in ((1, 2), (2, 2))
+    assert rows(second) == {(6, 0, 7, 0, 0), (8, 0, 9, 0, 0)}
 
 
 def test_a_refused_add_takes_nothing(make):

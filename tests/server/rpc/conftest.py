@@ -3,7 +3,7 @@
 import pytest
 
 from replay_server import Server, Table
-from tests.support.keys import TOKEN, Authority
+from tests.support.keys import ADMIN_TOKEN, TOKEN, Authority
 
 
 @pytest.fixture(scope="package")
@@ -19,5 +19,7 @@ def stranger(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def locked():
-    with Server([Table("replay"), Table("untouched")], shards=2, token=TOKEN) as server:
+    with Server(
+        [Table("replay"), Table("untouched")], shards=2, token=TOKEN, admin_token=ADMIN_TOKEN
+    ) as server:
         yield server

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from replay_client import Actor, InvalidInputError, Learner, UnauthorizedError
+from replay_client import Actor, Admin, InvalidInputError, Learner, UnauthorizedError
 from replay_common.connection import SERVICE
 from replay_server import Server, Table
 from replay_server.cli.connection import read_token
@@ -24,7 +24,7 @@ from tests.support.calls import (
     reflect,
     reflected_file,
 )
-from tests.support.keys import OTHER_TOKEN, TOKEN
+from tests.support.keys import ADMIN_TOKEN, OTHER_TOKEN, TOKEN
 
 WRONG = {
     "none": [],
@@ -74,11 +74,48 @@ def test_every_call_of_every_shard_refuses_a_missing_or_wrong_token(locked, path
                 )
 
 
-def test_the_same_calls_get_through_with_the_token(locked, paths):
+@pytest.mark.parametrize(
+    ("token", "refused"),
+    [(TOKEN, {"Change", "SaveCheckpoint", "ListCheckpoints"}), (ADMIN_TOKEN, set())],
+    ids=["an actor's", "the admin's"],
+)
+def test_the_same_calls_get_through_with_a_token(locked, paths, token, refused):
     with dial(locked.address) as channel:
         for path in paths:
-            _, code = outcome(channel, path, BEARER)
-            assert code in (grpc.StatusCode.OK, grpc.StatusCode.INVALID_ARGUMENT), path
+            _, code = outcome(channel, path, [("authorization", f"Bearer {token}")])
+            if path.rpartition("/")[2] in refused:
+                assert code == grpc.StatusCode.UNAUTHENTICATED, path
+            else:
+                assert code in (grpc.StatusCode.OK, grpc.StatusCode.INVALID_ARGUMENT), path
+
+
+def test_only_the_admin_token_changes_a_locked_server(locked, monkeypatch):
+    monkeypatch.setenv("REPLAY_TOKEN", TOKEN)
+    with Admin(locked.address) as admin:
+        assert "untouched" in admin.tables()
+        with raises_naming(UnauthorizedError, "admin token", "REPLAY_ADMIN_TOKEN"):
+            admin.drop("untouched")
+    monkeypatch.setenv("REPLAY_ADMIN_TOKEN", ADMIN_TOKEN)
+    with Admin(locked.address) as admin:
+        admin.create("made")
+        assert all(shard.up for shard in admin.info("made").shards)
+        admin.drop("made")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "fact"), [({"token": TOKEN}, "has none"), ({"admin_token": TOKEN}, "needs the")]
+)
+def test_a_server_with_one_token_takes_no_change_from_an_actor(tokens, fact):
+    token = tokens.get("token")
+    with Server([Table("t")], **tokens) as server, Admin(server.address, token=token) as admin:
+        assert admin.info("t").size == 0
+        with raises_naming(UnauthorizedError, "admin token", fact):
+            admin.clear("t")
+
+
+def test_the_two_tokens_must_differ():
+    with raises_naming(InvalidInputError, "admin token", "differ"):
+        Server([Table("t")], token=TOKEN, admin_token=TOKEN)
 
 
 def test_a_connection_is_not_unlocked_by_an_earlier_call(locked):

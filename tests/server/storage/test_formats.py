@@ -117,7 +117,7 @@ def test_fields_of_any_size_open_whole(tmp_path):
 def test_written_back_fields_open_whole(tmp_path):
     async def stored_columns():
         async with serve(written_2.TABLE, data_dir) as served:
-            return read_page(served.table, 0, 6).columns
+            return read_page(served.table, 0, 6)[0].columns
 
     data_dir = shutil.copytree(STORED / "written-2", tmp_path / "data")
     for name in ("snapshot", "journal-*"):
@@ -131,7 +131,10 @@ def test_written_back_fields_open_whole(tmp_path):
 def test_a_queue_opens_whole(tmp_path):
     data_dir = shutil.copytree(STORED / "queue-2", tmp_path / "data")
     codes = {record.code for path in data_dir.glob("*/table-*/*") for record in read_records(path)}
-    assert codes >= {*CHANGES, Code.GROUPS, Code.QUEUE_SENDERS}
+    assert codes >= {*CHANGES, Code.GROUPS, Code.QUEUE_SENDERS} - {
+        Code.CLEAR_QUEUE,
+        Code.DELETE_GROUPS,
+    }
     held = reopen(data_dir, table=queue_2.TABLE)
     first = {number: values_of(queue_2.first_rows(number)) for number in (4, 6, 7)}
     scored = values_of([(dict(row) | {"reward": 9}).items() for row in queue_2.later_rows(1)])
@@ -150,5 +153,5 @@ def test_a_queue_opens_whole(tmp_path):
 def test_a_later_format_is_refused_by_number(tmp_path):
     data_dir = shutil.copytree(STORED / "format-1", tmp_path / "data")
     (data_dir / "shard-1" / "shard.json").write_text('{"format": 99}')
-    with pytest.raises(ReplayError, match=r"format 99.*format 2"):
+    with pytest.raises(ReplayError, match=r"format 99.*format 3"):
         Server(format_1.TABLES, shards=2, data_dir=data_dir)

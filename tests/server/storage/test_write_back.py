@@ -42,7 +42,7 @@ async def snapshot(served):
 
 
 def newest_steps(table, count):
-    page = read_page(table, table.inserted - count, table.inserted)
+    page, _ = read_page(table, table.inserted - count, table.inserted)
     return [column.tobytes() for column in page.columns]
 
 
