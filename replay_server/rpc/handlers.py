@@ -103,15 +103,13 @@ class Handlers(AdminHandlers):
             raise InvalidInputError(
                 f"table {served.spec.name!r} holds {own}, but this actor began with {schema}"
             )
-        with until_changed(served), served.absence.connected(sender):
+        with until_changed(served, context) as write, served.absence.connected(sender):
             first = await self._answer_insert(served, sender, request, raw, context)
             introduce(first.spec, served.spec)
-            await context.write(first)
+            await write(first)
             async for raw in requests:
                 request = pb.InsertRequest.FromString(raw)
-                await context.write(
-                    await self._answer_insert(served, sender, request, raw, context)
-                )
+                await write(await self._answer_insert(served, sender, request, raw, context))
 
     async def _answer_insert(
         self,
@@ -146,11 +144,11 @@ class Handlers(AdminHandlers):
             return
         served = self._served(self._open(pb.SampleRequest.FromString(raw)))
         introduce((first := pb.SampleResponse()).spec, served.spec)
-        with until_changed(served):
-            await context.write(await self._answer_sample(served, raw, first, context))
+        with until_changed(served, context) as write:
+            await write(await self._answer_sample(served, raw, first, context))
             async for raw in requests:
                 response = pb.SampleResponse()
-                await context.write(await self._answer_sample(served, raw, response, context))
+                await write(await self._answer_sample(served, raw, response, context))
 
     async def _answer_sample(
         self, served: ServedTable, raw: bytes, response: pb.SampleResponse, context: Context
@@ -271,10 +269,10 @@ class Handlers(AdminHandlers):
         request = pb.QueueRequest.FromString(raw)
         served = self._of_kind(self._open(request), ServedQueue)
         stream = QueueStream(served, request.open.writer, context)
-        with until_changed(served):
-            await context.write(await stream.answer(request, raw))
+        with until_changed(served, context) as write:
+            await write(await stream.answer(request, raw))
             async for raw in requests:
-                await context.write(await stream.answer(pb.QueueRequest.FromString(raw), raw))
+                await write(await stream.answer(pb.QueueRequest.FromString(raw), raw))
 
     async def read_groups(self, request: pb.ReadGroupsRequest, context: Context) -> None:
         for page in group_pages(self._of_kind(request.table, ServedQueue), request.most):

@@ -2,37 +2,58 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from replay_common.errors import TableDroppedError
 from replay_common.settings import TableSpec
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.schemas import write_spec
+from replay_server.rpc.routing import Context
 from replay_server.shard.served import Served
+
+Write = Callable[[Any], Awaitable[None]]
+
+
+class _ChangedError(Exception):
+    pass
 
 
 @contextlib.contextmanager
-def until_changed(served: Served[Any]) -> Iterator[None]:
-    """Leaves the block at whatever it awaits then. That is as safe as a broken connection is."""
-    task, is_ended = asyncio.current_task(), False
+def until_changed(served: Served[Any], context: Context) -> Iterator[Write]:
+    """Gives what writes a response. A change leaves the block at whatever else it awaits then.
+
+    That is as safe as a broken connection is. A write must finish, or gRPC can't end the call.
+    """
+    task = asyncio.current_task()
     assert task is not None
+    is_writing = is_changed = is_cancelled = False
 
     def end() -> None:
-        nonlocal is_ended
+        nonlocal is_changed, is_cancelled
         served.streams.discard(end)
-        is_ended = task.cancel()
+        is_changed, is_cancelled = True, not is_writing and task.cancel()
+
+    async def write(response: Any) -> None:
+        nonlocal is_writing
+        is_writing = True
+        await context.write(response)
+        is_writing = False
+        if is_changed:
+            raise _ChangedError
 
     served.streams.add(end)
     try:
-        yield
+        yield write
+    except _ChangedError:
+        pass
     except asyncio.CancelledError:
-        if not is_ended or task.uncancel():
+        if not is_cancelled or task.uncancel():
             raise
-        if served.is_dropped:
-            raise dropped(served.spec.name) from None
     finally:
         served.streams.discard(end)
+    if served.is_dropped:
+        raise dropped(served.spec.name)
 
 
 def dropped(name: str) -> TableDroppedError:
