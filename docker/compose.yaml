@@ -33,6 +33,7 @@ services:
     command: [serve, --config, /etc/replay/tables.toml]
     environment:
       REPLAY_SHARDS: "2"
+      REPLAY_ADMIN_TOKEN: ${REPLAY_ADMIN_TOKEN:-}  # Without one, nobody can change the tables.
       REPLAY_TOKEN: *token
     ports:
       - 127.0.0.1:7531-7532:7531-7532  # One for each shard.

@@ -52,7 +52,7 @@ def _large_table() -> Iterator[Target]:
         with ours.resources:
             ours.fill()
             ours.learner.sample(TABLE, 1)  # a view's first draw builds its index
-            with actors_writing(ours, 1, _confirmed_episodes):
+            with actors_writing(ours, 1, confirmed_episodes):
                 waits = sample_waits(ours, until=_two_more_snapshots(Path(data_dir)))
             before = ours.learner.info(TABLE)
         yield Target(
@@ -92,7 +92,7 @@ def _two_more_snapshots(data_dir: Path) -> Callable[[], bool]:
     return taken
 
 
-def _confirmed_episodes(actor: Actor, tape: Tape) -> Callable[[], int]:
+def confirmed_episodes(actor: Actor, tape: Tape) -> Callable[[], int]:
     """Waits for each few episodes, so that a draw is timed behind snapshots and not a backlog."""
     episodes = tape.episodes()
 

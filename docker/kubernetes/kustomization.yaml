@@ -1,8 +1,8 @@
-# Shards on Kubernetes. docs/running.md has the steps, of which the first is to make the token.
+# Shards on Kubernetes. docs/running.md has the steps, of which the first is to make the tokens.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
-# The number of shards. Stored data can't be opened with another number.
+# The number of shards. Stored data must be resharded for another number.
 replicas:
   - name: replay
     count: 3

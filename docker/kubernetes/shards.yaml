@@ -63,6 +63,10 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.namespace
+            # Without this secret, nobody can change the tables or take a checkpoint.
+            - name: REPLAY_ADMIN_TOKEN
+              valueFrom:
+                secretKeyRef: {name: replay-admin-token, key: token, optional: true}
           ports:
             - name: grpc
               containerPort: 7531

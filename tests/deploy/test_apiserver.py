@@ -121,3 +121,6 @@ def test_the_page_deploys_every_shard_under_the_restricted_standard(shell):
     wanted = variables[1]["valueFrom"]["secretKeyRef"]
     assert wanted["name"] == volumes["token"]["secret"]["secretName"]
     assert listed("secrets", "")[wanted["name"]]["data"][wanted["key"]]
+    [*_, admin] = listed("pods")["replay-0"]["spec"]["containers"][0]["env"]
+    wanted = admin["valueFrom"]["secretKeyRef"]
+    assert listed("secrets", "")[wanted["name"]]["data"][wanted["key"]]

@@ -9,7 +9,7 @@ import pytest
 from tests.deploy.manifests import needs, render
 from tests.deploy.training import Training
 from tests.support import PATIENCE, assert_names
-from tests.support.keys import TOKEN
+from tests.support.keys import ADMIN_TOKEN, TOKEN
 from tests.support.network import Network
 
 pytestmark = [pytest.mark.slow, pytest.mark.netns, pytest.mark.timeout(300), needs("kubectl")]
@@ -43,8 +43,13 @@ class Pods:
 
     def variables(self, index):
         fields = {"metadata.name": f"replay-{index}", "metadata.namespace": "training"}
+        secrets = {"replay-admin-token": ADMIN_TOKEN}
+
+        def value_from(fieldRef=None, secretKeyRef=None):
+            return fields[fieldRef["fieldPath"]] if fieldRef else secrets[secretKeyRef["name"]]
+
         variables = {
-            each["name"]: each.get("value") or fields[each["valueFrom"]["fieldRef"]["fieldPath"]]
+            each["name"]: each.get("value") or value_from(**each["valueFrom"])
             for each in self.container["env"]
         }
         return variables | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
@@ -77,6 +82,9 @@ def test_pods_find_each_other_and_a_replaced_one_keeps_its_data(tmp_path):
         training = Training(network, actors=1, REPLAY_ADDRESS="replay:7531", REPLAY_TOKEN=TOKEN)
         seen = training.until_growing([0, 1])
         assert seen["addresses"] == [f"{own_name(index)}:7531" for index in (0, 1)]
+
+        saved = first.run("replay-server", "checkpoint", "nightly", **pods.variables(0))
+        assert "Saved" in saved.stdout, saved.stderr
 
         running.terminate()
         assert running.wait(PATIENCE) == 0
