@@ -34,7 +34,7 @@ def run() -> Iterator[Part]:
                 seconds, waits = _while_drawing(ours, lambda: admin.checkpoint("busy"))
             yield [
                 Target(
-                    f"Longest wait of a draw during a checkpoint of a {figure(size / 1e9)} GB table",
+                    f"Longest wait of a draw during a checkpoint of {figure(size / 1e9)} GB",
                     f"{figure(waits.max())} ms (median {figure(np.median(waits))}, "
                     f"of {len(waits):,} in {figure(seconds)} s)",
                     "at most 100 ms",
