@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import cramjam
 import numpy as np
 
-from replay_common.arrays import Array, Rows
+from replay_common.arrays import Array, Rows, sizes_of
 from replay_common.errors import InvalidInputError
 from replay_common.limits import MIB
 
@@ -28,6 +28,10 @@ _decompress_into = cramjam.lz4.decompress_block_into
 class Chunks:
     blobs: list[bytes]  # raw if as long as its rows
     rows: Array  # how many each blob holds
+
+    @property
+    def sizes(self) -> Array:
+        return sizes_of(self.blobs)
 
 
 def rows_per_chunk(row_bytes: int) -> int:

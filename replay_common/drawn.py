@@ -33,7 +33,7 @@ class Drawn:
                 self.outputs.update(zip(labels, rows, strict=True))
 
     def chunk_bytes(self, numbers: Iterable[int]) -> int:
-        return sum(sum(map(len, self.chunks[n].blobs)) for n in numbers if n in self.chunks)
+        return sum(int(self.chunks[n].sizes.sum()) for n in numbers if n in self.chunks)
 
     def decoded_bytes(self) -> int:
         """What the fields will take beyond their `row_bytes`. Call this before `unpack`."""

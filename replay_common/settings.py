@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from replay_common import limits
+from replay_common.chunks import MIN_ROW_BYTES
 from replay_common.codecs import Codec, codec_for
 from replay_common.errors import InvalidInputError
 from replay_common.field_types import FieldTypes
@@ -18,6 +19,8 @@ from replay_common.ratio import Ratio
 from replay_common.schema import Schema
 
 T = TypeVar("T")
+
+_FILED_CELL_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class TableSpec:
     jpeg_quality: int = 0  # 0 without `jpeg`
     mutable: tuple[str, ...] = ()
     id: int = 0  # on a shard: it tells the table from others that have had its name
+    storage: str = "memory"  # on a shard too, as is the next
+    max_file_bytes: int = 0  # a disk table's share of max_bytes, or 0 for no limit
     # Only a queue has the rest.
     stages: tuple[str, ...] = ()
     max_started: int = 0  # 0 for no limit
@@ -97,6 +102,17 @@ class TableSpec:
 
     def is_mutable(self, field: Field) -> bool:
         return bool(self.mutable) and is_named(dotted(field.path), self.mutable)
+
+    def is_filed(self, field: Field) -> bool:
+        """Whether a shard keeps it in files alone. It has to add up rewards, and to write back."""
+        is_large = field.varies or (field.row_bytes >= MIN_ROW_BYTES and not field.is_reward)
+        return self.storage == "disk" and is_large and not self.is_mutable(field)
+
+    def least_memory(self, field: Field) -> float:
+        """The bytes that a row can be expected to take on a shard."""
+        if self.is_filed(field):
+            return _FILED_CELL_BYTES
+        return field.row_bytes if self.is_mutable(field) else self.codec(field).least_bytes
 
     def check_mutable(self, field: Field) -> None:
         if not self.is_mutable(field):

@@ -209,7 +209,7 @@ class RaggedField(VariableField):
         return Ragged.from_lengths(values, lengths.reshape(lead))
 
     def decoded_bytes(self, chunks: Chunks, wanted: Array) -> int:
-        return int(sizes_of([b"", *chunks.blobs])[wanted].sum())
+        return int(np.append(0, chunks.sizes)[wanted].sum())
 
     @property
     def _axes(self) -> str:

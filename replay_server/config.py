@@ -50,7 +50,7 @@ _Stages = Annotated[
     BeforeValidator(_not_a_set),
 ]
 _QUEUE_SETTINGS = ("stages", "max_started", "lease", "order")
-_DRAW_SETTINGS = ("min_size", "samples_per_insert", "alpha", "epsilon", "mutable")
+_DRAW_SETTINGS = ("min_size", "samples_per_insert", "alpha", "epsilon", "mutable", "storage")
 # The settings that can change while a table is served.
 ALTERABLE = (
     *("kind", "capacity", "max_bytes", "min_size", "alpha", "epsilon"),
@@ -77,6 +77,7 @@ class Table(BaseModel):
     samples_per_insert: Annotated[float | None, Field(gt=0, le=1e12), _Number] = None
     tolerance: Annotated[float | None, Field(ge=0, le=1e18), _Number] = None
     compression: Literal["auto", "none"] = "auto"
+    storage: Literal["memory", "disk"] = "memory"
     ragged: _Paths = ()
     jpeg: _Paths = ()
     jpeg_quality: Annotated[int, Field(ge=1, le=100), _Number] = 90
@@ -99,6 +100,11 @@ class Table(BaseModel):
         """A pickle from an earlier release lacks the later options."""
         defaults = {name: field.default for name, field in Table.model_fields.items()}
         super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
+
+    @property
+    def max_memory(self) -> int | None:
+        """A disk table's `max_bytes` is for its files, so it shares the shard's memory."""
+        return None if self.storage == "disk" else self.max_bytes
 
     @pydantic.model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -147,7 +153,17 @@ def spec_of(table: Table, shards: int, id: int = 0) -> TableSpec:
         settings |= {"max_started": table.max_started or 0, "lease": table.lease}
     settings["jpeg_quality"] = table.jpeg_quality if table.jpeg else 0
     settings |= {"samples_per_insert": ratio, "tolerance": tolerance}
+    if table.storage == "disk" and table.max_bytes:
+        settings["max_file_bytes"] = max(table.max_bytes // shards, 1)
     return TableSpec(**settings, shards=shards, id=id)
+
+
+def check_storage(table: Table, data_dir: object) -> None:
+    if table.storage == "disk" and data_dir is None:
+        raise InvalidInputError(
+            f"table {table.name!r} has storage='disk', which needs a folder for its files: give "
+            f"the server a data_dir (--data-dir)"
+        )
 
 
 class ShardConfig(BaseModel):

@@ -17,7 +17,7 @@ from replay_common.addresses import join_address, parse_addresses, split_address
 from replay_common.connection import check_token
 from replay_common.tls import File, read_pems
 from replay_server import machine
-from replay_server.config import Flag, Fsync, ShardConfig, Table, check_table
+from replay_server.config import Flag, Fsync, ShardConfig, Table, check_storage, check_table
 from replay_server.process.launcher import Launcher, log
 
 _PORT_ATTEMPTS = 3  # a free port can be taken before its shard is up
@@ -80,6 +80,8 @@ class Server:
             raise InvalidInputError("data_dir is empty: name a folder, or leave it out")
         if data_dir is None and (salvage or fsync != "second"):
             raise InvalidInputError(f"{'salvage' if salvage else 'fsync'} needs a data_dir")
+        for table in tables:
+            check_storage(table, data_dir)
         if restore is not None and data_dir is None:
             raise InvalidInputError("restore needs a data_dir, to put the checkpoint's files in")
         if not isinstance(restore, str | os.PathLike | None) or restore == "":

@@ -26,6 +26,10 @@ class Code(enum.IntEnum):
     WRITE_BACK = 19  # in snapshots too
     # In blocks.
     ROWS = 20
+    # In a disk table's journals; the last two in its snapshots too.
+    FILED_INSERT = 21
+    SEGMENTS = 22
+    MOVED = 23
     # In snapshots.
     STATE = 30
     SENDERS = 31

@@ -39,7 +39,10 @@ from replay_server.core.store.deleted import Deleted
 from replay_server.core.store.episodes import EpisodeStore
 from replay_server.core.store.memory import Heap
 from replay_server.core.store.ring import MAX_SLOTS, Ring
+from replay_server.core.store.segments import Segments
 from replay_server.core.store.store import Store
+
+NO_LIMIT = 1 << 62  # of bytes
 
 
 class Drawable(NamedTuple):
@@ -56,10 +59,7 @@ def _store_type(schema: Schema) -> type[Store]:
 def slots_for(schema: Schema, spec: TableSpec, shard: int, max_bytes: int) -> int:
     """As many as the capacity asks for, unless that many steps could never fit in max_bytes."""
     least = INDEX_BYTES + _store_type(schema).slot_bytes + PARTS[spec.kind][1].slot_bytes
-    least += sum(
-        field.row_bytes if spec.is_mutable(field) else spec.codec(field).least_bytes
-        for field in schema.fields
-    )
+    least += sum(map(spec.least_memory, schema.fields))
     if least > max_bytes:
         raise InvalidInputError(
             f"one step of table {spec.name!r} takes {least:,.0f} bytes or more, but a "
@@ -76,7 +76,8 @@ class TableShard:
     ) -> None:
         self.spec, self.shard, self.max_bytes, self._rng = spec, shard, max_bytes, rng
         self.schema, self.ring = Schema({}), Ring(1)
-        self.store = Store(self.schema, spec, self.ring)
+        self.segments = Segments()  # a restore puts the files in its place
+        self.store = Store(self.schema, spec, self.ring, self.segments)
         self.intake: Intake = Direct(self.store)
         self.selector = PARTS[spec.kind][1](spec, self.ring)
         self.indexes = Indexes(self.store, self.selector)
@@ -89,7 +90,7 @@ class TableShard:
     def set_schema(self, schema: Schema) -> None:
         self.spec.check_schema(schema)
         ring = Ring(slots_for(schema, self.spec, self.shard, self.max_bytes))
-        store = _store_type(schema)(schema, self.spec, ring)
+        store = _store_type(schema)(schema, self.spec, ring, self.segments)
         selector = type(self.selector)(self.spec, ring)
         selector.highest = self.selector.highest  # which other shards may have told already
         self.schema, self.ring, self.store, self.selector = schema, ring, store, selector
@@ -118,6 +119,18 @@ class TableShard:
         return self.store.bytes + self.intake.bytes + int(len(self.ring) * INDEX_BYTES)
 
     @property
+    def stored_bytes(self) -> int:
+        """With what a disk table has in segments."""
+        return self.bytes + self.store.filed_bytes
+
+    @property
+    def max_stored_bytes(self) -> int:
+        """As `max_bytes` is the limit on memory, this is the one on `stored_bytes`."""
+        if self.spec.storage == "disk":
+            return self.spec.max_file_bytes or NO_LIMIT
+        return self.max_bytes
+
+    @property
     def footprint(self) -> int:
         """With the index of every view in use. This is what the limits hold."""
         return self.bytes + int(len(self.ring) * INDEX_BYTES * max(len(self.indexes) - 1, 0))
@@ -129,7 +142,7 @@ class TableShard:
         if self.schema.varying:
             largest = packed.largest_values(self.schema.varying)
             limits.within("bytes in one item", largest, limits.MAX_ITEM_BYTES)
-            limits.within("bytes in one item, given max_bytes", largest, self.max_bytes)
+            limits.within("bytes in one item, given max_bytes", largest, self.max_stored_bytes)
         steps = packed.steps
         already = self.intake.open_episodes
         if steps.runs is not None and len(already) + len(steps.runs) > limits.MAX_OPEN_EPISODES:

@@ -23,7 +23,7 @@ _FIGURES = {
     "size_steps": "Steps held.",
     "capacity_steps": "This shard's share of capacity.",
     "episodes": "Episodes with a step held.",
-    "memory_bytes": "Memory that the table takes.",
+    "memory_bytes": "Memory that the table takes, and the bytes that a disk table has in files.",
     "memory_limit_bytes": "This shard's share of max_bytes.",
     "raw_bytes": "What the steps held would take as plain arrays.",
     "inserted_steps_total": "Steps stored.",

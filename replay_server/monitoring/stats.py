@@ -8,7 +8,7 @@ import numpy as np
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.schemas import write_spec
 from replay_common.wire.versions import PROTOCOL
-from replay_server.core.table import TableShard
+from replay_server.core.table import NO_LIMIT, TableShard
 from replay_server.monitoring.ages import Ages
 from replay_server.monitoring.histogram import Histogram, round_numbers
 from replay_server.monitoring.queues import queue_stats
@@ -38,7 +38,7 @@ class TableMeters:
         return pb.TableStats(
             name=table.spec.name,
             info=table_info(self._served),
-            max_bytes=table.max_bytes,
+            max_bytes=0 if table.max_stored_bytes == NO_LIMIT else table.max_stored_bytes,
             raw_bytes=table.store.raw_bytes,
             updates=self.updates,
             actors=pb.Waiters(count=waiting.actors.count, seconds=waiting.actors.seconds),
@@ -84,7 +84,8 @@ class Stats(dict[ServedTable, TableMeters]):
 def table_info(served: ServedTable) -> pb.InfoResponse:
     table, deleted = served.table, served.table.store.deleted
     return pb.InfoResponse(
-        **{name: getattr(table, name) for name in ("size", "bytes", "sampled", "stale_updates")},
+        **{name: getattr(table, name) for name in ("size", "sampled", "stale_updates")},
+        bytes=table.stored_bytes,
         inserted=table.inserted - table.first,
         evicted=max(table.evicted - table.first - deleted.total + deleted.held, 0),
         deleted=deleted.total,

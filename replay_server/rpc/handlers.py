@@ -38,7 +38,6 @@ from replay_server.rpc.queue_handlers import QueueStream, group_pages
 from replay_server.rpc.routing import Context, parsed, refusal_for, shortened
 from replay_server.rpc.streams import dropped, introduce, until_changed
 from replay_server.rpc.weights import Weights
-from replay_server.shard.pages import read_page
 from replay_server.shard.served_queue import ServedQueue
 from replay_server.shard.served_table import DrawRequest, ServedTable
 from replay_server.shard.tables import AnyServed, Tables
@@ -84,7 +83,7 @@ class Handlers(AdminHandlers):
             served.declare(read_schema(request.proposal))
         schema = write_schema(served.table.schema) if served.table.schema else None
         response = pb.DeclareResponse(
-            turn=served.turns, schema=schema, max_bytes=served.table.max_bytes
+            turn=served.turns, schema=schema, max_bytes=served.table.max_stored_bytes
         )
         response.decider = self._tables.catalogue.entry(request.table).decider
         served.turns += request.take_turn
@@ -226,10 +225,10 @@ class Handlers(AdminHandlers):
         response = pb.LastResponse(version=served.waiting.version)
         if served.table.size:
             response.time, response.writer, response.tally = served.table.newest
-            drawn = served.table.last()
-            if served.table.keys.positions(drawn.keys)[0] < served.table.inserted - 1:
+            newest = served.table.inserted - 1  # now, since more may come while it is read
+            drawn = await served.last()
+            if served.table.keys.positions(drawn.keys)[0] < newest:
                 response.tally = 0  # That was of a step that is deleted, so let other shards win.
-            drawn.unpack(drawn.chunks.keys() - drawn.schema.varying)
             framed = write_drawn(
                 response.DRAWN_FIELD_NUMBER, drawn, serialized_schema(drawn.schema)
             )
@@ -251,7 +250,7 @@ class Handlers(AdminHandlers):
         schema = write_schema(table.schema) if table.schema else None
         response = pb.ReadResponse(schema=schema, start=start, stop=start, inserted=table.inserted)
         response.size = table.size
-        steps, response.stop = read_page(table, start, max(start, stop))
+        steps, response.stop = await served.read_page(start, max(start, stop))
         if steps is not None:
             if steps.runs is not None:
                 write_array(response.writers, steps.runs["sender"])

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from replay_common.limits import MIB, within
 from replay_common.settings import TableSpec
 from replay_server.config import ShardConfig, Table, spec_of
+from replay_server.core import file_limits
 from replay_server.core.queue.queue import Queue
 from replay_server.core.table import TableShard
 from replay_server.storage.change_log import Stored
@@ -40,8 +41,8 @@ class Budget:
             holders = spec_of(table, len(config.peers)).holders
             if config.index not in holders:
                 self._own[table.name] = 0
-            elif table.max_bytes:
-                self._own[table.name] = table.max_bytes // len(holders)
+            elif table.max_memory:
+                self._own[table.name] = table.max_memory // len(holders)
         self._sharers = len(tables) - len(self._own)
         safe = int(max(config.memory - _PROCESS_BYTES, 32 * MIB) * _TABLES_SHARE)
         self._shared = max(safe - sum(self._own.values()), safe // 10)  # never starved outright
@@ -101,11 +102,13 @@ class Budget:
         shared = self._left_by_queues
         share = shared // (len(others) + 1)
         kept = (max(each.intake.claimed_bytes, min(self._sharing[each], share)) for each in others)
-        return shared - sum(kept)
+        return file_limits.memory_for_open_episodes(table, shared - sum(kept))
 
     def enforce(self, table: TableShard, allowance: int = 0) -> None:
         """Call this after a table has grown. `allowance` of its bytes are not counted."""
-        trimmed = [table] if table.trim(table.max_bytes + allowance) else []
+        if for_files := file_limits.trim_files(table, allowance):
+            self._warn_once(table, for_files)
+        trimmed = [table] if table.trim(table.max_bytes + allowance) or for_files else []
         if table.spec.name not in self._own:
             self._sharing[table] = table.footprint - allowance
             trimmed += self._share_out()
@@ -132,18 +135,20 @@ class Budget:
                     taken[table] -= before - table.footprint
                     yield table
 
-    def _warn_once(self, table: TableShard) -> None:
+    def _warn_once(self, table: TableShard, for_files: bool = False) -> None:
         spec = table.spec
         if spec.name in self._warned or not table.size:
             return
         self._warned.add(spec.name)
-        step_bytes = (table.bytes - table.intake.claimed_bytes) / len(table.ring)
+        held = table.stored_bytes if for_files else table.bytes
+        step_bytes = (held - table.intake.claimed_bytes) / len(table.ring)
         log.warning(
             "table %r is evicting for bytes, with %s of this shard's %s steps held, to stay within "
-            "%s. Its capacity would need max_bytes of about %s over all shards",
+            "%s. Its capacity would need %s of about %s over all shards",
             spec.name,
             f"{table.size:,}",
             f"{spec.share(table.shard):,}",
-            "max_bytes" if spec.name in self._own else "the machine's memory",
+            "max_bytes" if for_files or spec.name in self._own else "the machine's memory",
+            "max_bytes" if for_files or spec.storage == "memory" else "memory",
             f"{step_bytes * spec.capacity / 1e6:,.1f} MB",
         )

@@ -13,7 +13,7 @@ from replay_common.arrays import Array
 from replay_common.errors import InvalidInputError
 from replay_common.settings import table_named
 from replay_server.catalogue import Catalogue, Entry, Task
-from replay_server.config import ALTERABLE, Table, changed, check_table
+from replay_server.config import ALTERABLE, Table, changed, check_storage, check_table
 from replay_server.core.kinds import can_become
 from replay_server.shard.budget import Budget
 from replay_server.shard.tables import Tables
@@ -54,6 +54,7 @@ class Create(TableRequest):
         if (held := existing.get(self.name)) is None:
             limits.within("tables", len(existing) + 1, limits.MAX_TABLES)
             check_table(table, len(tables.config.peers))
+            check_storage(table, tables.config.data_dir)
             return Entry(id=stamp, epoch=stamp, decider=tables.config.index, table=table)
         if not self.exist_ok:
             raise InvalidInputError(

@@ -16,13 +16,14 @@ from replay_common.draws import Shortfall
 from replay_common.errors import ReplayError
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
-from replay_common.steps import Insertion, Name, names_of
+from replay_common.steps import Insertion, Name, Steps, names_of
 from replay_common.views.choice import Choice, Paths, choose
 from replay_common.views.view import View
 from replay_server.core import altering
 from replay_server.core.table import TableShard
 from replay_server.shard.absence import Absence
 from replay_server.shard.budget import SMALL_BATCH_BYTES, Budget
+from replay_server.shard.pages import packed_page
 from replay_server.shard.served import Served
 from replay_server.shard.waiting import Waiting
 from replay_server.storage.change_log import Change, ChangeLog, DiskError
@@ -134,13 +135,15 @@ class ServedTable(Served[TableShard]):
 
     def _too_large(self, length: int) -> ReplayError:
         table = self.table
+        most = table.spec.max_file_bytes or table.max_bytes
         room = (
-            f"room for {table.ring.slots:,} steps and {table.max_bytes:,} bytes, by its share of "
+            f"room for {table.ring.slots:,} steps and {most:,} bytes, by its share of "
             f"capacity and max_bytes"
         )
         if others := len(table.intake.open_episodes):
             room += f", and its {others:,} other open episodes have to share those bytes"
-        if taken := table.max_bytes - self._budget.room_for_open_episodes(table):
+        taken = table.max_bytes - self._budget.room_for_open_episodes(table)
+        if taken and not table.spec.max_file_bytes:
             room += f", of which other tables keep {taken:,}"
         return self.spec.too_long(length, room)
 
@@ -206,14 +209,13 @@ class ServedTable(Served[TableShard]):
         drawn, steps = table.draw(
             drawable, view, count, request.distinct, check_size, choice.gathered
         )
-        if not request.chunks:
-            drawn.unpack(drawn.chunks.keys() - table.schema.varying)
+        packed = self._sent_as_chunks(drawn, request.chunks)
         if table.schema.varying:
             size = (steps if view.length_varies else count) * view.cost(choice.step)
             limits.within(
                 "bytes in one batch", size + drawn.decoded_bytes(), limits.MAX_BATCH_BYTES
             )
-        sent = drawn.chunk_bytes(drawn.chunks)
+        sent = drawn.chunk_bytes(packed)
         limits.within("bytes of chunks in one batch", sent, limits.MAX_BATCH_BYTES)
         self._budget.check_batch(sent)
         table.count_sampled(steps)
@@ -221,7 +223,31 @@ class ServedTable(Served[TableShard]):
         if spec.ratio:
             self.waiting.drew()
             self.on_news()
+        await self.changes.fetch(drawn.chunks)
+        drawn.unpack(drawn.chunks.keys() - packed)
         return DrawResult(mass, drawn)
+
+    async def last(self) -> Drawn:
+        drawn = self.table.last()
+        await self.changes.fetch(drawn.chunks)
+        drawn.unpack(drawn.chunks.keys() - drawn.schema.varying)
+        return drawn
+
+    async def read_page(self, start: int, stop: int) -> tuple[Steps | None, int]:
+        page, stop = packed_page(self.table, start, stop)
+        if page is None:
+            return None, stop
+        await self.changes.fetch(page.chunks)
+        return page.unpack(self.table.schema), stop
+
+    def _sent_as_chunks(self, drawn: Drawn, compressed: bool) -> list[int]:
+        """A disk table has chunks even of fields that travel plain."""
+        fields = {number: drawn.schema.fields[number] for number in drawn.chunks}
+        return [
+            number
+            for number, field in fields.items()
+            if field.varies or (compressed and self.spec.codec(field).rows_per_chunk)
+        ]
 
     def _shortfall(self, request: DrawRequest, mass: float) -> Shortfall | None:
         table, spec = self.table, self.spec

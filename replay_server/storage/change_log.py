@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
+from replay_common.chunks import Chunks
 from replay_common.errors import InvalidInputError, ReplayError
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
@@ -81,6 +82,9 @@ class ChangeLog:
 
     async def keep_up(self) -> None:
         """Waits while the journal has outrun the snapshot that will replace it."""
+
+    async def fetch(self, chunks: dict[int, Chunks]) -> None:
+        """Reads the blobs of those that are filed. Await nothing between a draw and this."""
 
     async def confirm(self) -> None:
         """Waits until what was appended is as safe as `fsync` promises, or raises DiskError."""

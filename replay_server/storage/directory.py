@@ -28,10 +28,12 @@ from replay_server.storage.restore import Restore
 from replay_server.storage.ring.log import RingLog
 from replay_server.storage.ring.rebuild import Fit
 from replay_server.storage.ring.restore import RingRestore
+from replay_server.storage.segments.log import SegmentLog
 from replay_server.storage.weights import WEIGHTS
 
 log = logging.getLogger("replay_server")
 
+_RING_LOGS = {"memory": RingLog, "disk": SegmentLog}
 _TRASH = "trash-"  # before the name of a folder that is being deleted
 _FIRST_WITH_CATALOGUE = 3  # a format
 
@@ -153,7 +155,10 @@ class Directory(NoDirectory):
         found: tuple[Callable[..., DiskLog[Any]], Restore[Any, Any]] = (
             (QueueLog, QueueRestore(path, table, salvage))
             if isinstance(table, Queue)
-            else (RingLog, RingRestore(path, table, salvage, fit, epoch))
+            else (
+                _RING_LOGS[table.spec.storage],
+                RingRestore(path, table, salvage, fit, epoch, may_move=True),
+            )
         )
         if path.exists():
             found[1].run()

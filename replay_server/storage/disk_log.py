@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Container
 from pathlib import Path
 from typing import ClassVar, Generic
 
@@ -86,8 +86,11 @@ class DiskLog(ChangeLog, Generic[T]):
         """The table as it is now. After a snapshot, little is left in the journal to copy."""
         async with self.between_snapshots():
             await self._compactor.take_snapshot()
-            source, journal = self._compactor.directory, self._journal
-            await asyncio.to_thread(copy_table, source, folder, {journal.name: journal.length})
+            await self._copy_to(folder)
+
+    async def _copy_to(self, folder: Path, segments: Container[int] | None = None) -> None:
+        source, lengths = self._compactor.directory, {self._journal.name: self._journal.length}
+        await asyncio.to_thread(copy_table, source, folder, lengths, segments)
 
     def _write(self, change: Change[T] | None = None) -> None:
         try:

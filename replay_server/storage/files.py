@@ -5,7 +5,7 @@ import fcntl
 import mmap
 import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -60,7 +60,7 @@ def frame(code: Code, parts: Sequence[Any]) -> list[Any]:
     return [_HEADER.pack(fields, xxhash.xxh3_64_intdigest(fields)), *buffers]
 
 
-def read_records(path: Path, only: Code | None = None) -> Iterator[StoredRecord | Damage]:
+def read_records(path: Path, only: Collection[Code] = ()) -> Iterator[StoredRecord | Damage]:
     """Goes on after damage, from the next sound header. With `only`, other records are skipped."""
     with path.open("rb") as file:
         size, offset = os.fstat(file.fileno()).st_size, 0
@@ -71,7 +71,7 @@ def read_records(path: Path, only: Code | None = None) -> Iterator[StoredRecord 
             if header is not None:
                 code, length, checksum = header
                 search_from = end = offset + _HEADER.size + length
-                if only not in (None, code) and end <= size:
+                if only and code not in only and end <= size:
                     offset = end
                     continue
                 payload = file.read(length) if end <= size else b""

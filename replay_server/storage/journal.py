@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from replay_server.core.records import NUMBER, Buffers, Code, Encoded
@@ -20,6 +21,7 @@ class Journal:
         self._retired: list[int] = []  # files that are not synced yet
         self._written, self._synced = 1, 0
         self._syncing = asyncio.Lock()
+        self.sync_first: Callable[[], Awaitable[None]] | None = None  # what the records refer to
 
     @property
     def name(self) -> str:
@@ -27,7 +29,7 @@ class Journal:
 
     def append(self, code: Code, buffers: Buffers) -> int:
         """Returns the record's size. If it raises instead, none of the record is left."""
-        size = _write(self._file, self.length, frame(code, buffers))
+        size = write_at(self._file, self.length, frame(code, buffers))
         self.length += size
         self._written += 1
         return size
@@ -36,7 +38,7 @@ class Journal:
         file, length = self._open(self.generation + 1, 0), 0
         try:
             for code, buffers in [(Code.BEGIN, [NUMBER.pack(self.length)]), *opening]:
-                length += _write(file, length, frame(code, buffers))
+                length += write_at(file, length, frame(code, buffers))
         except OSError:
             os.close(file)
             (self._directory / journal_name(self.generation + 1)).unlink()
@@ -57,7 +59,10 @@ class Journal:
                 return
             written, retired = self._written, list(self._retired)
             place = JOURNAL_PLACE.pack(self.generation, self.length)
-            for file in [*retired, self._file]:
+            files = [*retired, self._file]
+            if self.sync_first is not None:
+                await self.sync_first()
+            for file in files:
                 await asyncio.to_thread(sync_file, file)
             if retired:
                 await asyncio.to_thread(sync_path, self._directory)
@@ -90,7 +95,8 @@ class Journal:
         return file
 
 
-def _write(file: int, offset: int, buffers: Buffers) -> int:
+def write_at(file: int, offset: int, buffers: Buffers) -> int:
+    """Returns their size. If it raises instead, the file ends at `offset`."""
     size = sum(map(len, buffers))
     try:
         done = os.pwritev(file, buffers[:_MOST_BUFFERS], offset)

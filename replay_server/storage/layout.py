@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 MAX_COUNT = 1 << 61  # no sound file has more, and sums of a few still fit in int64
 SNAPSHOT, NEW_SNAPSHOT, SYNCED = "snapshot", "snapshot.new", "synced"
 JOURNAL_PLACE = struct.Struct("<QQ")  # a generation, and a length
+_SEGMENT_NAMES = "segment-" + "[0-9]" * 10
 
 Count = Annotated[int, Field(ge=0, le=MAX_COUNT)]
 Settings = dict[str, str | float | list[str]]  # those that the stored data depends on
@@ -41,6 +42,19 @@ def block_name(generation: int, start: int) -> str:
 
 def blocks_in(directory: Path) -> list[Path]:
     return sorted(directory.glob("rows-*"))
+
+
+def segment_name(number: int) -> str:
+    return f"segment-{number:010d}"
+
+
+def segment_number(path: Path) -> int | None:
+    """None for any other file."""
+    return int(path.name.removeprefix("segment-")) if path.match(_SEGMENT_NAMES) else None
+
+
+def segments_in(directory: Path) -> dict[int, Path]:
+    return {segment_number(path) or 0: path for path in sorted(directory.glob(_SEGMENT_NAMES))}
 
 
 def set_aside(paths: Collection[Path]) -> None:

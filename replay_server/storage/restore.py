@@ -102,7 +102,8 @@ class Restore(abc.ABC, Generic[T, S]):
     def run(self) -> None:
         """Changes no file."""
         start = time.monotonic()
-        self._total = sum(file.stat().st_size for file in self.directory.iterdir())
+        read = set(self.directory.iterdir()) - set(layout.segments_in(self.directory).values())
+        self._total = sum(file.stat().st_size for file in read)
         self._read()
         if size := self.table.size:
             name, took = self.table.spec.name, time.monotonic() - start
@@ -115,6 +116,10 @@ class Restore(abc.ABC, Generic[T, S]):
     @abc.abstractmethod
     def _load(self, record: StoredRecord) -> None:
         """Puts one record into the table."""
+
+    def _is_torn(self, record: StoredRecord) -> bool:
+        """Whether a record that is whole, but was not synced, lacks something in another file."""
+        return False
 
     def open_journal(self) -> Journal:
         """Call this once every table has been read, since it changes files."""
@@ -142,7 +147,7 @@ class Restore(abc.ABC, Generic[T, S]):
         if self.state is None and not self._journals:
             return
         first = min(self._journals) if self.state is None else self.state.generation
-        synced = _synced_place(self.directory / layout.SYNCED)
+        synced = synced_place(self.directory / layout.SYNCED)
         last = max([first, *self._journals, min(synced[0], max(self._journals, default=0) + 1)])
         for generation in range(first, last + 1):
             path = self.directory / layout.journal_name(generation)
@@ -152,6 +157,8 @@ class Restore(abc.ABC, Generic[T, S]):
                 continue
             for item in self._records(path):
                 if isinstance(item, StoredRecord):
+                    if torn := (generation, item.end) > synced and self._is_torn(item):
+                        break
                     self._apply(path, item)
                     self._length = item.end
                 elif item.at_end:
@@ -214,7 +221,7 @@ class Restore(abc.ABC, Generic[T, S]):
         self.damaged.append(path)
 
 
-def _synced_place(note: Path) -> tuple[int, int]:
+def synced_place(note: Path) -> tuple[int, int]:
     """The generation and the length that the journal is known to have had on the disk."""
     first = next(read_records(note), None) if note.is_file() else None
     if isinstance(first, StoredRecord) and first.code == Code.SYNCED:

@@ -146,10 +146,10 @@ def is_up(client, table, index):
 
 
 @contextlib.contextmanager
-def full_disk(pid):
+def full_disk(pid, room=1):
     """A limit on the size of files fails writes as a full disk does, and needs no mount."""
     process = psutil.Process(pid)
-    process.rlimit(resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))
+    process.rlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
     try:
         yield
     finally:

@@ -50,6 +50,10 @@ class Intake(abc.ABC):
         """Where an eviction that has to reach this position stops."""
         return position
 
+    def waiting(self) -> Iterable[Steps]:
+        """The steps that it holds back."""
+        return ()
+
     def close(self) -> None:
         """Lets go of the steps that it holds back, since the table is cleared."""
         return None

@@ -12,8 +12,8 @@ from replay_server.core.records import Buffers
 from replay_server.core.store.pool import Pool
 from replay_server.core.store.ring import Ring
 
-_ROW_BITS = 4
-_ROW_MASK = (1 << _ROW_BITS) - 1
+ROW_BITS = 4
+_ROW_MASK = (1 << ROW_BITS) - 1
 _CHUNK = {"blob": object, "size": np.int32, "rows": np.uint8, "owned": np.int32}
 
 
@@ -25,6 +25,7 @@ class Column:
     """
 
     chunk_bytes = 0  # held outside the ring
+    filed_bytes = 0  # held outside memory
 
     def __init__(self, codec: Codec, ring: Ring) -> None:
         self.cells = ring.column(np.uint8, codec.cell_bytes)
@@ -72,35 +73,38 @@ class ChunkColumn(Column):
         sizes = np.fromiter(map(len, chunks.blobs), np.int64, count)
         table["blob"][numbers] = np.fromiter(chunks.blobs, object, count)
         table["size"][numbers] = sizes
-        table["rows"][numbers] = table["owned"][numbers] = chunks.rows
+        table["rows"][numbers] = chunks.rows
         self.chunk_bytes += int(sizes.sum()) + count * self.overhead
         firsts = np.cumsum(chunks.rows) - chunks.rows
-        every_row = np.repeat((numbers << _ROW_BITS) - firsts, chunks.rows)
+        every_row = np.repeat((numbers << ROW_BITS) - firsts, chunks.rows)
         every_row += np.arange(len(every_row))
-        if len(cells) < len(every_row):
-            self.release(np.delete(every_row, cells - 1))
-        used: Array = every_row[cells - 1]
+        used: Array = every_row[cells - 1]  # a record may have a row several times, or not at all
+        chunk_of = np.repeat(np.arange(count), chunks.rows)
+        table["owned"][numbers] = np.bincount(chunk_of[cells - 1], minlength=count)
         return used
 
     def hand_out(self, cells: list[Array]) -> tuple[list[Array], Chunks]:
         """The reverse of `take_in`. The chunks outlive any eviction."""
         flat = np.concatenate([[0], *(each.reshape(-1) for each in cells)])
-        numbers, chunk_of = np.unique(flat >> _ROW_BITS, return_inverse=True)
+        numbers, chunk_of = np.unique(flat >> ROW_BITS, return_inverse=True)
         rows = self._chunks["rows"][numbers].astype(np.int64)
         rows[0] = 1  # chunk 0 is the row of zeros
         row_numbers = (np.cumsum(rows) - rows)[chunk_of] + (flat & _ROW_MASK)
         parts = np.split(row_numbers[1:], np.cumsum([each.size for each in cells[:-1]], dtype=int))
         return (
             [part.reshape(each.shape) for part, each in zip(parts, cells, strict=True)],
-            Chunks(self._chunks["blob"][numbers[1:]].tolist(), rows[1:]),
+            self._handed_out(numbers[1:], rows[1:]),
         )
 
+    def _handed_out(self, numbers: Array, rows: Array) -> Chunks:
+        return Chunks(self._chunks["blob"][numbers].tolist(), rows)
+
     def share(self, cells: Array) -> None:
-        np.add.at(self._chunks["owned"], cells[cells != 0] >> _ROW_BITS, np.int32(1))
+        np.add.at(self._chunks["owned"], cells[cells != 0] >> ROW_BITS, np.int32(1))
 
     def release(self, cells: Array) -> None:
         table = self._chunks
-        numbers, counts = np.unique(cells[cells != 0] >> _ROW_BITS, return_counts=True)
+        numbers, counts = np.unique(cells[cells != 0] >> ROW_BITS, return_counts=True)
         table["owned"][numbers] -= counts.astype(np.int32)
         self._free(numbers[table["owned"][numbers] == 0])
 
@@ -115,18 +119,18 @@ class ChunkColumn(Column):
         """A chunk is a copy if it equals the earlier cell's, and the two rows are consecutive."""
         table, before = self._chunks, self.cells[earlier]
         follows = (before != 0) & (cells[firsts] & _ROW_MASK == (before & _ROW_MASK) + 1)
-        copies, kept = cells[firsts[follows]] >> _ROW_BITS, before[follows] >> _ROW_BITS
+        copies, kept = cells[firsts[follows]] >> ROW_BITS, before[follows] >> ROW_BITS
         equal = table["blob"][copies] == table["blob"][kept]
         copies, once = np.unique(copies[equal], return_index=True)
-        moving = np.isin(cells >> _ROW_BITS, copies)
-        targets = kept[equal][once][copies.searchsorted(cells[moving] >> _ROW_BITS)]
+        moving = np.isin(cells >> ROW_BITS, copies)
+        targets = kept[equal][once][copies.searchsorted(cells[moving] >> ROW_BITS)]
         np.add.at(table["owned"], targets, 1)
         self.release(cells[moving])
-        cells[moving] = targets << _ROW_BITS | cells[moving] & _ROW_MASK
+        cells[moving] = targets << ROW_BITS | cells[moving] & _ROW_MASK
 
     def bytes_by_run(self, cells: Array, firsts: Array, repeated: Array) -> Array:
-        rows = self._chunks["owned"][cells >> _ROW_BITS]
-        shares = (self._chunks["size"][cells >> _ROW_BITS] + self.overhead) / np.maximum(rows, 1)
+        rows = self._chunks["owned"][cells >> ROW_BITS]
+        shares = (self._chunks["size"][cells >> ROW_BITS] + self.overhead) / np.maximum(rows, 1)
         # A repeated row frees its bytes only if it has its chunk to itself.
         freed = shares[firsts] * (repeated & (rows[firsts] == 1))
         sizes: Array = np.add.reduceat(shares, firsts) - freed
@@ -137,7 +141,7 @@ class ChunkColumn(Column):
         sizes = np.fromiter(map(len, chunks.blobs), "<i8")
         return [row_numbers, chunks.rows.astype(np.uint8), sizes, b"".join(chunks.blobs)]
 
-    def decode(self, buffers: Iterator[memoryview], count: int) -> tuple[Array, Chunks]:
+    def decode(self, buffers: Iterator[memoryview], count: int) -> tuple[Array, Chunks | None]:
         row_numbers = np.frombuffer(next(buffers), "<i8").reshape(count)
         rows = np.frombuffer(next(buffers), np.uint8).astype(np.int64)
         ends, data = np.cumsum(np.frombuffer(next(buffers), "<i8")).tolist(), next(buffers)
@@ -170,7 +174,7 @@ class BlobColumn(ChunkColumn):
             table.free(fresh[held])
             fresh, sizes = np.where(held, found, fresh), sizes[~held]
         self.chunk_bytes += int(sizes.sum()) + len(sizes) * self.overhead
-        stored: Array = np.append(0, fresh)[cells] << _ROW_BITS
+        stored: Array = np.append(0, fresh)[cells] << ROW_BITS
         self.share(stored)
         return stored
 
@@ -187,8 +191,17 @@ class BlobColumn(ChunkColumn):
         sizes: Array = np.add.reduceat(shares, firsts) - shares[firsts] * repeated
         return sizes
 
+    def value_sizes(self, cells: Array) -> Array:
+        """Wherever the values are held."""
+        return self.sizes(cells)
+
+    def filed_shares(self, cells: Array) -> Array:
+        """Each cell's part of the bytes that its value takes outside memory."""
+        return np.zeros(len(cells))
+
     def sizes(self, cells: Array) -> Array:
-        sizes: Array = self._chunks["size"][cells >> _ROW_BITS]
+        """Of the values, as far as they are in memory."""
+        sizes: Array = self._chunks["size"][cells >> ROW_BITS]
         return sizes
 
     def first_sizes(self, cells: Array) -> Array:
@@ -199,7 +212,7 @@ class BlobColumn(ChunkColumn):
 
     def shares(self, cells: Array) -> Array:
         """Each cell's part of the memory that its value takes."""
-        owners = np.maximum(self._chunks["owned"][cells >> _ROW_BITS], 1)
+        owners = np.maximum(self._chunks["owned"][cells >> ROW_BITS], 1)
         shares: Array = (self.sizes(cells) + self.overhead * (cells != 0)) / owners
         return shares
 

@@ -12,6 +12,7 @@ from replay_common.steps import RUN, TERMINATED, TRUNCATED, Name, Steps, names_o
 from replay_server.core.store import links
 from replay_server.core.store.pool import Pool
 from replay_server.core.store.ring import Move, Ring
+from replay_server.core.store.segments import Segments
 from replay_server.core.store.store import Break, Store
 
 _TRIES = 4  # entries for each episode that is wanted: most of the entries are in use
@@ -28,8 +29,8 @@ class EpisodeStore(Store):
 
     slot_bytes = 20  # the four columns below
 
-    def __init__(self, schema: Schema, spec: TableSpec, ring: Ring) -> None:
-        super().__init__(schema, spec, ring)
+    def __init__(self, schema: Schema, spec: TableSpec, ring: Ring, segments: Segments) -> None:
+        super().__init__(schema, spec, ring, segments)
         self.after = ring.column(np.int32)
         self.before = ring.column(np.int32)  # 0 where there is no earlier step, or it is evicted
         self.episode = ring.column(np.int32)  # the entry's number, or 0 in an empty slot

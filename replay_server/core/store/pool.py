@@ -47,7 +47,7 @@ class Pool:
 
     def free(self, numbers: Array) -> None:
         for column in self._columns.values():
-            column[numbers] = 0
+            column[numbers] = np.zeros((), column.dtype)
         self._taken[numbers] = False
         self._count -= len(numbers)
         self._lowest = int(numbers.min(initial=self._lowest))

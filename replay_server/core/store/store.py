@@ -13,9 +13,12 @@ from replay_common.steps import RUN, ChunkedSteps, Name, Steps
 from replay_server.core.records import Buffers
 from replay_server.core.store.columns import BlobColumn, ChunkColumn, column_for
 from replay_server.core.store.deleted import Deleted
+from replay_server.core.store.filed import Filed, FiledColumn, decode_filed
 from replay_server.core.store.ring import Move, Ring
+from replay_server.core.store.segments import Segments
 
 Break = tuple[int, int, int]  # a sender, its name for an episode, and the number of a step
+Adapt = Callable[[int, Array, Chunks | None], tuple[Array, Chunks | None]]  # for a field's number
 
 
 class Store:
@@ -23,9 +26,16 @@ class Store:
 
     slot_bytes = 0  # apart from the cells
 
-    def __init__(self, schema: Schema, spec: TableSpec, ring: Ring) -> None:
-        self.schema, self.ring = schema, ring
-        self.columns = [column_for(spec.codec(f), spec.is_mutable(f), ring) for f in schema.fields]
+    def __init__(self, schema: Schema, spec: TableSpec, ring: Ring, segments: Segments) -> None:
+        self.schema, self.ring, self._segments = schema, ring, segments
+        self.columns = [
+            FiledColumn(spec.codec(field), ring, segments)
+            if spec.is_filed(field)
+            else column_for(spec.codec(field), spec.is_mutable(field), ring)
+            for field in schema.fields
+        ]
+        self.filed = {n: c for n, c in enumerate(self.columns) if isinstance(c, FiledColumn)}
+        self.adapt: Adapt | None = None  # while records are restored, whose form may be another
         self._chunked = {n: c for n, c in enumerate(self.columns) if isinstance(c, ChunkColumn)}
         self._varying = [column for column in self.columns if isinstance(column, BlobColumn)]
         self.open: dict[Name, int] = {}  # the entry of each open episode
@@ -42,6 +52,10 @@ class Store:
         return sum([column.chunk_bytes for column in self.columns])
 
     @property
+    def filed_bytes(self) -> int:
+        return sum([column.filed_bytes for column in self.filed.values()])
+
+    @property
     def bytes(self) -> int:
         return len(self.ring) * self.ring.bytes_per_slot + self.chunk_bytes
 
@@ -50,7 +64,8 @@ class Store:
         """About what the steps would take as users have them."""
         pairs = zip(self.schema.fields, self.columns, strict=True)
         return sum(
-            len(self.ring) * field.row_bytes or column.chunk_bytes for field, column in pairs
+            len(self.ring) * field.row_bytes or column.filed_bytes or column.chunk_bytes
+            for field, column in pairs
         )
 
     @property
@@ -114,6 +129,12 @@ class Store:
         sizes = [measure(column, column.cells[slots]) for column in self._varying]
         return max(int(np.sum(sizes, axis=0).cumsum().searchsorted(room, "right")), 1)
 
+    def steps_filed_within(self, start: int, stop: int, room: int) -> int:
+        """The same for the bytes that they have in segments."""
+        if not self.filed:
+            return stop - start
+        return self.steps_within(start, stop, room, lambda each, cells: each.filed_shares(cells))
+
     def rows(self, part: str, addresses: Array, numbers: Iterable[int] | None = None) -> Outputs:
         return {
             (part, number): self.columns[number].cells.take(addresses, axis=0, mode="clip")
@@ -123,10 +144,13 @@ class Store:
     def take_in(self, packed: ChunkedSteps) -> Steps:
         """Keeps the chunks. The steps that it returns must be appended, or released."""
         steps, chunks = packed.steps, packed.chunks
-        pairs = enumerate(zip(self.columns, steps.columns, strict=True))
-        return steps.with_columns(
-            [each.take_in(cells, chunks.get(n)) for n, (each, cells) in pairs]
-        )
+        fields = [(cells, chunks.get(number)) for number, cells in enumerate(steps.columns)]
+        if self.adapt is not None:
+            fields = [self.adapt(number, *field) for number, field in enumerate(fields)]
+        for number, column in self.filed.items():  # first, since a full disk must change nothing
+            fields[number] = column.file(*fields[number])
+        pairs = zip(self.columns, fields, strict=True)
+        return steps.with_columns([each.take_in(*field) for each, field in pairs])
 
     def release(self, steps: Steps, but: Steps | None = None) -> None:
         """Lets go of steps that will never be appended."""
@@ -150,6 +174,12 @@ class Store:
                 outputs.update(zip(labels, cells, strict=True))
         return found
 
+    def load(self, chunks: dict[int, Chunks]) -> None:
+        """Reads the blobs of those that are filed, and waits for the disk."""
+        for number, each in chunks.items():
+            if isinstance(each, Filed):
+                chunks[number] = each.holding(self._segments.read(each.references))
+
     def merge_copies(self, steps: Steps) -> None:
         """A snapshot's slices can share a chunk. Call this on each, to keep it only once."""
         earlier = self._slots_before(steps)
@@ -157,7 +187,7 @@ class Store:
             self.columns[number].merge_copies(cells, steps.first_rows(number), earlier)
 
     def encode(self, position: int, steps: Steps) -> Buffers:
-        buffers: Buffers = [np.array([position, steps.count], "<u8")]
+        buffers: Buffers = [np.array([position, steps.count, *self.filed], "<u8")]
         buffers += [b"" if each is None else each for each in (steps.runs, steps.stamps)]
         for column, cells in zip(self.columns, steps.columns, strict=True):
             buffers += column.encode(cells)
@@ -165,14 +195,15 @@ class Store:
 
     def decode(self, buffers: Buffers) -> tuple[int, ChunkedSteps]:
         remaining, split = iter(buffers), self.schema.obs_fields
-        position, count = np.frombuffer(next(remaining), "<u8").tolist()
+        position, count, *filed = np.frombuffer(next(remaining), "<u8").tolist()
         runs, stamps = np.frombuffer(next(remaining), RUN), np.frombuffer(next(remaining), "<i8")
         lengths = runs["length"].tolist() if self.schema.episodic else [count]
         if sum(lengths) != count or min(lengths, default=0) < 1 or len(stamps) not in (0, count):
             raise ValueError("its runs don't add up to its steps")
+        decoders = [decode_filed if n in filed else c.decode for n, c in enumerate(self.columns)]
         fields = [
-            column.decode(remaining, count + len(runs) if number < split else count)
-            for number, column in enumerate(self.columns)
+            decode(remaining, count + len(runs) if number < split else count)
+            for number, decode in enumerate(decoders)
         ]
         cells = [cells for cells, _ in fields]
         steps = Steps(count, cells[:split], cells[split:])

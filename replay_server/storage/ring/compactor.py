@@ -19,10 +19,19 @@ _BLOCK_OVERHEAD, _BLOCK_SHARE = 1.25, 0.75
 class RingCompactor(Compactor[TableShard]):
     def __init__(self, restore: RingRestore) -> None:
         super().__init__(restore)
+        self._segments = restore.segments
         self._blocks = restore.state.blocks if restore.state and not restore.damaged else {}
         # If the current journal is the only one: the table's `inserted` when it began.
         self._journal_start: int | None = None
         self._block_start: int | None = None  # the same of the last one, if it is to be a block
+
+    async def start(self) -> None:
+        await super().start()
+        if self._segments.outdated and self._journal_start is None:  # it has taken no snapshot
+            self._blocks = {}
+            await self.take_snapshot()
+        if self.table.spec.storage == "memory":
+            self._segments.delete_all()
 
     def _journal_is_long(self) -> bool:
         return self._weight > _SNAPSHOT_AFTER + self.table.bytes // 2

@@ -16,9 +16,10 @@ _LEDGER_EVERY = 0.25  # seconds
 
 class RingLog(DiskLog[TableShard]):
     when_full = "inserts are refused, and updates are kept in memory only. Draws go on"
+    compactor_type = RingCompactor
 
     def __init__(self, restore: RingRestore, fsync: Fsync) -> None:
-        super().__init__(RingCompactor(restore), fsync)
+        super().__init__(self.compactor_type(restore), fsync)
         self._selection = restore.selection
         self._counters: SetCounters | None = None  # the last that were appended
         self._ledger, self._ledger_due = SetLedger.of(self._table), 0.0

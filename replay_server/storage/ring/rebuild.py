@@ -9,6 +9,7 @@ from replay_server.storage.files import StoredRecord
 from replay_server.storage.ring.changes import CHANGES, Select, SetCounters
 from replay_server.storage.ring.positions import Positions
 from replay_server.storage.ring.snapshot import RingState
+from replay_server.storage.segments.changes import SEGMENT_CHANGES
 
 # Evicts until a table is within its limits, plus an allowance of bytes.
 Fit = Callable[[TableShard, int], None]
@@ -16,6 +17,7 @@ Fit = Callable[[TableShard, int], None]
 # The files say what was evicted, so the limits should act only if they were lowered. Halfway
 # through the files a table can be a little larger than it ever was: by this much and a tenth.
 _ALLOWANCE = 16 * MIB
+_CHANGES = CHANGES | SEGMENT_CHANGES
 
 
 class Rebuild:
@@ -28,8 +30,8 @@ class Rebuild:
     def apply(self, record: StoredRecord) -> None:
         table, inserted = self._table, self._table.inserted
         table.store.expected_breaks = self.breaks
-        if record.code in CHANGES:
-            if change := CHANGES[record.code].decode(record.buffers, table, self.positions):
+        if record.code in _CHANGES:
+            if change := _CHANGES[record.code].decode(record.buffers, table, self.positions):
                 change.apply(table)
         else:
             table.loaders()[record.code](record.buffers, self.positions.kept)

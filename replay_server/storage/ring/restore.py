@@ -15,13 +15,26 @@ from replay_server.storage.restore import NONSENSE, Restore
 from replay_server.storage.ring.changes import COUNTERS, Select
 from replay_server.storage.ring.rebuild import Fit, Rebuild
 from replay_server.storage.ring.snapshot import RingState, stored_settings
+from replay_server.storage.segments.restore import SegmentRestore
+from replay_server.storage.segments.salvage import delete_damaged
 
 
 class RingRestore(Restore[TableShard, RingState]):
     def __init__(
-        self, directory: Path, table: TableShard, salvage: bool, fit: Fit, epoch: int = 0
+        self,
+        directory: Path,
+        table: TableShard,
+        salvage: bool,
+        fit: Fit,
+        epoch: int = 0,
+        *,
+        may_move: bool = False,
     ) -> None:
-        """`epoch` is the catalogue's. If the files' is lower, the caller must clear the table."""
+        """`epoch` is the catalogue's. If the files' is lower, the caller must clear the table.
+
+        With `may_move`, `run` writes segments if the table has only now got storage="disk".
+        """
+        self.segments = SegmentRestore(directory, table, epoch, salvage, may_move)
         self._rebuild, self._epoch = Rebuild(table, fit), epoch
         self.selection: Select | None = None  # if the files end under another than the table's
         super().__init__(directory, table, salvage, RingState, stored_settings(table))
@@ -49,6 +62,8 @@ class RingRestore(Restore[TableShard, RingState]):
             blocks = [] if is_cleared else [self.directory / name for name in state.blocks]
             self._rebuild.breaks = set(state.breaks)
             self._rebuild.evicted = max(state.counters[0], self._last_evicted(state.generation))
+        first = state.generation if state else 0
+        self.segments.begin([path, *(each for n, each in self._journals.items() if n >= first)])
         for block in blocks:
             for record in self._whole_file(block):
                 self._apply(block, record)
@@ -65,11 +80,20 @@ class RingRestore(Restore[TableShard, RingState]):
         if selection(table.spec) != selection(wanted):
             self.selection = Select(selection(wanted))
             self.selection.apply(table)
-        table.spec = wanted
+        table.spec, table.store.adapt = wanted, None
+        self.segments.finish()
         self._rebuild.finish()
+        if self._salvage:
+            self.segments.outdated |= delete_damaged(table, self.segments.files)
+        for segment, what in self.segments.incomplete():
+            self._damage(segment, what)
 
     def _load(self, record: StoredRecord) -> None:
+        self.table.store.adapt = self.segments.adapt
         self._rebuild.apply(record)
+
+    def _is_torn(self, record: StoredRecord) -> bool:
+        return self.segments.is_torn(record)
 
     def _damage(self, path: Path, what: str) -> None:
         super()._damage(path, what)
@@ -79,7 +103,7 @@ class RingRestore(Restore[TableShard, RingState]):
         """Looks ahead in the journal, as far as it is sound, for how many steps get evicted."""
         evicted = 0
         with contextlib.suppress(*NONSENSE):
-            for record in read_records(self._journals[generation], only=Code.COUNTERS):
+            for record in read_records(self._journals[generation], only=[Code.COUNTERS]):
                 if isinstance(record, Damage):
                     break
                 evicted = COUNTERS.unpack(record.buffers[0])[0]

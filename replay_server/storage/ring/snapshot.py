@@ -7,6 +7,7 @@ the journal too, and the journal sets again any mass or mutable field that has c
 
 import contextlib
 import dataclasses
+import itertools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,9 +31,11 @@ from replay_server.storage.ring.changes import (
     SetSchema,
     WriteBack,
 )
+from replay_server.storage.segments.changes import segment_records
 from replay_server.storage.snapshot import SnapshotWriter
 
 _SLICE_BYTES = 2 * MIB  # requests wait while one slice is read
+_FILED_SLICE_BYTES = 64 * MIB  # a move back to memory reads a record's chunks all at once
 _BLOCK_SLICES = 16  # a block is deleted only once all its rows are evicted
 # A record repeats one observation of each episode in it, so it should hold several steps of each.
 _STEPS_OF_EACH = 8
@@ -83,7 +86,7 @@ class RingSnapshot(SnapshotWriter):
         # Open episodes can be as large as the table, so their copy goes to a file.
         self._copied = tempfile.SpooledTemporaryFile(_SLICE_BYTES, dir=str(directory))  # noqa: SIM115
         self._copied.writelines(frame(*SetLedger.of(table).record(table)))
-        for record in table.save():
+        for record in itertools.chain(table.save(), segment_records(table)):
             self._copied.writelines(frame(*record))
 
     def keep_journal(self, start: int) -> None:
@@ -118,6 +121,7 @@ class RingSnapshot(SnapshotWriter):
             stop = start + table.store.steps_within(
                 start, stop, 2 * slices * _SLICE_BYTES, BlobColumn.first_sizes
             )
+            stop = start + table.store.steps_filed_within(start, stop, _FILED_SLICE_BYTES)
             yield AppendRows(start, table.store.read(start, stop)).record(table)
             start = stop
         self.state.blocks[name] = min(start, end)
