@@ -19,6 +19,7 @@ STUDIES = {
     "memory": "a million Atari steps, tables turning over, and draws from 10 million steps",
     "durability": "the cost of the journal, waits during snapshots, and the speed of a restore",
     "checkpoints": "the waits of draws during a checkpoint, its room, and the time of changes",
+    "disk": "a disk table five times a memory limit, beside TorchRL's LazyMemmapStorage",
     "growth": "more shards, actors and steps, larger items, and reading while writing",
     "fields": "ragged items, JPEG pictures, and draws of chosen fields",
     "views": "streams, offsets and mixtures beside the nearest other view",

@@ -12,6 +12,7 @@ from scripts import released
 REQUIREMENTS = {
     "reverb": ["dm-reverb[tensorflow]==0.14.0", "numpy<2", "psutil"],
     "cpprb": ["cpprb==11.0.0", "psutil"],
+    "torchrl": ["torch==2.13.0", "torchrl==0.15.0", "psutil"],
     "valkey": ["valkey[libvalkey]==6.2.0", "numpy", "psutil"],
 }
 # Reverb listens on every interface, so it only ever runs where loopback is the only one.
