@@ -103,7 +103,8 @@ class Sweeper:
     async def _empty(self, segments: list[int]) -> None:
         for column in self._table.store.filed.values():
             numbers, references = await _chunks_in(column, segments)
-            for span in spans(references["size"].astype(np.int64), _MOVED_CHUNKS, _MOVED_BYTES):
+            most = min(_MOVED_BYTES, file_limits.segment_bytes(self._table))  # copies take room too
+            for span in spans(references["size"].astype(np.int64), _MOVED_CHUNKS, most):
                 await self._move(column, numbers[span], references[span])
                 await self.delete_unused()
 

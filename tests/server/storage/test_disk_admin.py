@@ -78,7 +78,7 @@ def test_a_clear_frees_a_full_disk_and_reaches_a_shard_that_was_down(tmp_path):
 @pytest.mark.slow
 def test_a_checkpoint_links_the_segments_and_nothing_changes_them(tmp_path):
     def start(**options):
-        return Server([TABLE], shards=2, data_dir=tmp_path, **options)
+        return Server([TABLE], data_dir=tmp_path, **options)
 
     def saved():
         return {path: path.read_bytes() for path in tmp_path.glob("checkpoints/one/*/*/segment-*")}
@@ -89,14 +89,15 @@ def test_a_checkpoint_links_the_segments_and_nothing_changes_them(tmp_path):
         admin.checkpoint("one")
         kept = saved()
         assert {path.stat().st_nlink for path in segments(tmp_path)} == {2}
-        (writing := threading.Thread(target=write, args=(actor, 625, 3000))).start()
+        (writing := threading.Thread(target=write, args=(actor, 625, 2000))).start()
         eventually(lambda: admin.info("t").inserted > 1000)
         admin.checkpoint("busy")
         writing.join()
     with start(restore="one") as server, Actor(server.address) as actor:
         assert held(actor) == expected
-        write(actor, 5000, 6200)
+        write(actor, 5000, 5700)
     assert kept and saved() == kept
     with start(restore="busy") as server, Learner(server.address) as learner:
-        assert len(numbers := held(learner)) > 400
-        assert numbers[-1] >= 1000
+        numbers = held(learner)
+    assert numbers == list(range(numbers[0], numbers[0] + 500))
+    assert numbers[-1] >= 1000

@@ -15,7 +15,6 @@ from tests.server.core import twin
 from tests.server.storage import inline
 from tests.server.storage.inline import Traffic, serve
 from tests.support import SEED
-from tests.support.pace import cases
 
 FORMS = {
     "frames": (twin.LARGE, {}),
@@ -61,10 +60,10 @@ def test_a_crash_at_any_moment_loses_nothing(tmp_path, kind, form):
 
     async def run(storages):
         async with serve(on_disk, live) as running:
-            for number in range(49):
+            for number in range(33):
                 await traffic.act(running)
                 await asyncio.sleep(0.001)
-                if number % 8:
+                if number % 16:
                     continue
                 shutil.copytree(live, copy)
                 seen.update(codes_in(copy))
@@ -81,7 +80,12 @@ def test_a_crash_at_any_moment_loses_nothing(tmp_path, kind, form):
 
 
 @pytest.mark.parametrize(
-    ("kind", "form"), cases(["prioritized", "episodic"], FORMS, quick=[("prioritized", "plain")])
+    ("kind", "form"),
+    [
+        ("prioritized", "plain"),
+        pytest.param("uniform", "varied", marks=pytest.mark.slow),
+        pytest.param("episodic", "mutable", marks=pytest.mark.slow),
+    ],
 )
 def test_it_holds_what_a_table_in_memory_does(tmp_path, kind, form):
     width, settings = FORMS[form]

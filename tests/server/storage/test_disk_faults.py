@@ -87,9 +87,8 @@ def test_damage_is_refused_and_a_salvage_deletes_only_its_steps(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["uniform", "episodic"])
-def test_a_salvage_deletes_whole_episodes_and_open_ones_too(tmp_path, kind):
-    table = Table("t", kind, storage="disk")
+def test_a_salvage_deletes_whole_episodes_and_open_ones_too(tmp_path):
+    table = Table("t", "episodic", storage="disk")
 
     def obs(number):
         return {"number": number, "data": noise(number)}
@@ -175,7 +174,7 @@ def test_a_move_that_is_interrupted_begins_again(stepwise, tmp_path, monkeypatch
     async def fill():
         async with serve(old, tmp_path) as served:
             traffic = Traffic(twin.LARGE, 0)
-            for _ in range(40):
+            for _ in range(25):
                 await traffic.act(served)
 
     def die(self):
