@@ -13,6 +13,7 @@ from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
 from replay_client.session.link import TableLink
 from replay_client.session.session import BRIEF_FLUSH, Session
+from replay_client.transport.choice import TRANSPORTS
 from replay_common.addresses import parse_addresses
 from replay_common.connection import Access, check_token
 from replay_common.errors import InvalidInputError
@@ -36,16 +37,24 @@ class Connected(Generic[Link]):
         token: str | None = None,
         connect_timeout: float = 30,
         tls: TLS | None = None,
+        transport: str | None = None,
     ) -> None:
         if address is None and not (address := os.environ.get("REPLAY_ADDRESS")):
             raise InvalidInputError("give the server's address, or set REPLAY_ADDRESS")
         if not isinstance(tls, TLS | None):
             raise InvalidInputError(f"tls must be a replay_client.TLS; got {tls!r}")
+        transport = transport or os.environ.get("REPLAY_TRANSPORT") or "auto"
+        if transport not in TRANSPORTS:
+            raise InvalidInputError(
+                f"transport and REPLAY_TRANSPORT must be one of {TRANSPORTS}; got {transport!r}"
+            )
         self._addresses = parse_addresses(address)
         self._access = Access(
             check_token(token or next(filter(None, map(os.getenv, self._token_variables)), None)),
             tls or tls_from_environment(),
             real_number("connect_timeout", connect_timeout, 0),
+            transport,
+            os.environ.get("REPLAY_SOCKET_DIR") or None,
         )
         self._current: Session = Session(self._addresses, self._access, self)
 

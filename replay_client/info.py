@@ -38,6 +38,8 @@ class ShardInfo(_Counters):
     """A shard that is down counts 0 for everything but `capacity`."""
     protocol: int = 1
     """The version of the protocol that the shard speaks."""
+    transport: str = "grpc"
+    """How this client's steps and batches travel: "local", "grpc" or "inline"."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +90,7 @@ def table_info(cluster: Cluster, table: str, deadline: Deadline) -> TableInfo:
                 index=shard.index,
                 address=shard.address,
                 up=shard.index in replies,
+                transport=shard.connection.transport,
                 protocol=max(reply.protocol, 1) if shard.index in replies else 0,
                 waiting=tuple(reply.waiting),
                 **{name: getattr(reply, name) for name in _COUNTS},

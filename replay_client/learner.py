@@ -42,8 +42,11 @@ class Learner(Client[SampleLink]):
         connect_timeout: float = 30,
         seed: int | None = None,
         tls: TLS | None = None,
+        transport: str | None = None,
     ) -> None:
-        super().__init__(address, token=token, connect_timeout=connect_timeout, tls=tls)
+        super().__init__(
+            address, token=token, connect_timeout=connect_timeout, tls=tls, transport=transport
+        )
         self._seed = None if seed is None else limits.whole_number("seed", seed, 0)
 
     def sample(

@@ -132,8 +132,10 @@ def sizes_of(blobs: Any) -> Array:
 
 
 def picked(array: Array, order: Array | None) -> Array:
-    """A copy of these entries, or of all as they stand."""
-    return array.copy() if order is None else array.take(order, axis=0)
+    """These entries, or all as they stand, in memory that can be written."""
+    if order is not None:
+        return array.take(order, axis=0)
+    return array if array.flags.writeable else array.copy()
 
 
 def ranges(starts: Array, lengths: Array) -> Array:

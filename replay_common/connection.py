@@ -16,6 +16,8 @@ class Access:
     token: str | None = field(repr=False)
     tls: TLS | None
     connect_timeout: float
+    transport: str = "auto"
+    socket_dir: str | None = None
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:

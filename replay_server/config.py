@@ -176,6 +176,7 @@ class ShardConfig(BaseModel):
     tables: list[Table]
     memory: int  # this process's share of the machine's, in bytes
     data_dir: Path | None
+    socket_dir: Path | None = None
     fsync: Fsync
     salvage: bool
     token: str | None = Field(repr=False)

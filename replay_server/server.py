@@ -1,6 +1,7 @@
 """The server, as a Python object."""
 
 import hashlib
+import itertools
 import multiprocessing.util
 import os
 import secrets
@@ -8,11 +9,11 @@ import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Self, get_args
+from typing import Annotated, Any, Self, get_args
 
 from replay_client import TLS, InvalidInputError
 from replay_client.session.session import addresses_in_use
-from replay_common import limits
+from replay_common import inline, limits
 from replay_common.addresses import join_address, parse_addresses, split_address
 from replay_common.connection import check_token
 from replay_common.tls import File, read_pems
@@ -24,6 +25,7 @@ _PORT_ATTEMPTS = 3  # a free port can be taken before its shard is up
 # In Actor(Server(...).address), nothing refers to the server until the actor has been made.
 _GRACE = 1.0  # seconds that an unused server keeps running
 _CHECKS_IN_GRACE = 4
+_inline_numbers = itertools.count()
 
 
 class Server:
@@ -31,7 +33,8 @@ class Server:
 
     They take consecutive ports and are restarted if they die. They end with this process, or once
     nothing refers to the server and no client of this process uses it. With `peers` and
-    `shard_index`, it runs one shard of a cluster that spans hosts.
+    `shard_index`, it runs one shard of a cluster that spans hosts. With `in_process`, it runs one
+    on a thread of this process, for this process's clients alone.
     """
 
     def __init__(
@@ -60,6 +63,10 @@ class Server:
             File | None,
             Flag("NAME", "Go back to this checkpoint, or the one in this folder, once."),
         ] = None,
+        socket_dir: Annotated[
+            File | None, Flag("DIR", "For sockets that clients in other containers can reach.")
+        ] = None,
+        in_process: bool = False,
     ) -> None:
         shards = limits.whole_number("shards", shards, 1, limits.MAX_SHARDS)
         port = limits.whole_number("port", port, 0, 65536 - shards)
@@ -88,11 +95,19 @@ class Server:
             raise InvalidInputError(
                 f"restore must be a checkpoint's name or folder; got {restore!r}"
             )
-        directory = None if data_dir is None else _folder(data_dir)
+        if in_process and (shards > 1 or cluster or port or tls or socket_dir is not None):
+            raise InvalidInputError(
+                "in_process runs one shard that only this process can reach: leave out shards, "
+                "peers, port, tls and socket_dir"
+            )
+        if socket_dir == "":
+            raise InvalidInputError("socket_dir is empty: name a folder, or leave it out")
+        sockets = None if socket_dir is None else _folder("socket_dir", socket_dir)
+        directory = None if data_dir is None else _folder("data_dir", data_dir)
 
         def launch(name: str, ports: dict[int, int], shards_on_host: int) -> None:
             metrics_ports = _metrics_ports(metrics_port, ports)
-            for each in (*ports.values(), *metrics_ports.values()):
+            for each in filter(None, (*ports.values(), *metrics_ports.values())):
                 machine.check_port(host, each)
             if directory is not None:
                 # Imported late, since they need fcntl, which the commands' help must do without.
@@ -116,6 +131,7 @@ class Server:
                     host=host,
                     tables=tables,
                     data_dir=directory,
+                    socket_dir=sockets,
                     fsync=fsync,
                     salvage=salvage,
                     token=token,
@@ -125,12 +141,15 @@ class Server:
                 )
                 for index in ports
             ]
-            self._launcher = Launcher()
+            self._launcher = _inline_launcher() if in_process else Launcher()
             self._launcher.start(configs)
 
         self.addresses: list[str] = cluster
         """One for each shard of the cluster."""
-        if shard_index is not None:
+        if in_process:
+            self.addresses = [join_address(inline.HOST, next(_inline_numbers) % 65535 + 1)]
+            launch(secrets.token_hex(8), {0: 0}, 1)
+        elif shard_index is not None:
             own_host, own_port = split_address(cluster[shard_index])
             shards_on_host = sum(split_address(peer)[0] == own_host for peer in cluster)
             # Every host of the cluster must arrive at the same name.
@@ -175,6 +194,12 @@ class Server:
 
     def __repr__(self) -> str:
         return f"Server({','.join(self.addresses)!r})"
+
+
+def _inline_launcher() -> Any:
+    from replay_server.process.inline import InlineLauncher  # which imports all of a shard
+
+    return InlineLauncher()
 
 
 def _stop_once_unused(server: weakref.ref[Server], launcher: Launcher, own: list[str]) -> None:
@@ -234,11 +259,11 @@ def _checked_tables(given: Iterable[Table], shards: int) -> list[Table]:
     return tables
 
 
-def _folder(data_dir: File) -> Path:
+def _folder(setting: str, given: File) -> Path:
     try:
-        return Path(data_dir).expanduser().absolute()
+        return Path(given).expanduser().absolute()
     except RuntimeError:
-        raise InvalidInputError(f"data_dir {data_dir} names an unknown user's home") from None
+        raise InvalidInputError(f"{setting} {given} names an unknown user's home") from None
 
 
 def _check_protected(host: str, token: str | None, tls: TLS | None, insecure: bool) -> None:

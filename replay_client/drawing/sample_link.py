@@ -6,6 +6,7 @@ import operator
 import queue
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,18 +18,30 @@ from replay_client.session.session import Session
 from replay_client.session.shard import log
 from replay_client.session.stream import Request, Stream, refusal_error
 from replay_common import limits
-from replay_common.arrays import Array
+from replay_common.arrays import Array, Rows
+from replay_common.drawn import Drawn
 from replay_common.schema import Schema
 from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.draws import read_drawn
 from replay_common.wire.inserts import write_updates
 
 _REQUEST_BYTES = 2 * limits.MIB  # of updates
 _UPDATE_LINGER = 0.04  # seconds that updates wait for a draw to go with
 _BYTES_OF = operator.attrgetter("nbytes")
 
-Responses = dict[int, pb.SampleResponse]  # by shard
+
+class Response(NamedTuple):
+    message: pb.SampleResponse
+    attachments: tuple[Rows, ...]
+
+    def drawn(self) -> Drawn | None:
+        has_drawn = self.message.HasField("drawn")
+        return read_drawn(self.message.drawn, self.attachments) if has_drawn else None
+
+
+Responses = dict[int, Response]  # by shard
 _Update = tuple[Array, dict[int | None, Array]]  # keys, and values as `write_updates` takes them
-_Answers = queue.SimpleQueue[tuple[int, pb.SampleResponse | None]]  # with the shard's index
+_Answers = queue.SimpleQueue[tuple[int, Response | None]]  # with the shard's index
 
 
 class SampleLink(TableLink):
@@ -82,7 +95,7 @@ class SampleLink(TableLink):
         responses, due = {}, set(draws)
         while due:
             try:
-                index, response = answers.get(timeout=deadline.interval)
+                index, answer = answers.get(timeout=deadline.interval)
             except queue.Empty:
                 self.check_exists()
                 shard = self.cluster.shards[min(due)]
@@ -90,11 +103,11 @@ class SampleLink(TableLink):
                 due = {index for index in due if self.cluster.shards[index].up}
                 continue
             due.discard(index)
-            if response is not None:
-                responses[index] = response
+            if answer is not None:
+                responses[index] = answer
             elif fault := self.streams[index].fault:
                 raise fault
-        for response in responses.values():
+        for response, _ in responses.values():
             if response.HasField("refusal"):
                 raise refusal_error(response.refusal)
             self._warn(response.warning)
@@ -187,5 +200,7 @@ def _wait(stream: Stream, done: Callable[[], bool], deadline: Deadline) -> None:
     stream.wait(done, deadline, why, "updates")
 
 
-def _deliver(answers: _Answers, index: int, response: pb.SampleResponse | None) -> None:
-    answers.put((index, response))
+def _deliver(
+    answers: _Answers, index: int, message: pb.SampleResponse | None, *attachments: Rows
+) -> None:
+    answers.put((index, None if message is None else Response(message, attachments)))

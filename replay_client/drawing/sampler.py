@@ -22,7 +22,7 @@ from replay_common.schema import Schema
 from replay_common.views.choice import Choice, Paths, choose
 from replay_common.views.view import View
 from replay_common.wire import replay_pb2 as pb
-from replay_common.wire.draws import read_drawn, write_draw
+from replay_common.wire.draws import write_draw
 
 _ROUND_BYTES = 4 * limits.MIB  # more batches in one round than fit in this gain nothing
 _KEY_AND_PROBABILITY = 16  # bytes for each draw
@@ -92,9 +92,9 @@ class Sampler:
                 batches = self._batches_per_round(most, self._statuses) if one_shard else 0
                 counts = dict.fromkeys(live, batches * size)
                 responses = yield from self._ask(counts, deadline, admitted=not one_shard)
-                if one_shard and responses and responses[0].HasField("drawn"):
-                    return self._round([read_drawn(responses[0].drawn)], None, batches)
-                statuses = {index: response.status for index, response in responses.items()}
+                if one_shard and responses and (part := responses[0].drawn()):
+                    return self._round([part], None, batches)
+                statuses = {index: response.message.status for index, response in responses.items()}
             if statuses and (shortfall := self._shortfall(statuses)):
                 if fresh:
                     _wait([Look(self.link, statuses, shortfall)], shortfall, deadline)
@@ -112,7 +112,9 @@ class Sampler:
             counts = dict.fromkeys(self._live(deadline), 0)
             with self._naming_the_table():
                 responses = yield from self._ask(counts, deadline, admitted=True)
-            if statuses := {index: response.status for index, response in responses.items()}:
+            if statuses := {
+                index: response.message.status for index, response in responses.items()
+            }:
                 return Look(self.link, statuses, self._shortfall(statuses))
 
     def choice(self, deadline: Deadline) -> Choice:
@@ -165,9 +167,9 @@ class Sampler:
         parts = []
         for index, share in zip(shards, (masses / running[-1]).tolist(), strict=True):
             if counts[index]:
-                if index not in responses or not responses[index].HasField("drawn"):
+                if index not in responses or not (part := responses[index].drawn()):
                     return None
-                parts.append(part := read_drawn(responses[index].drawn))
+                parts.append(part)
                 part.probabilities = part.probabilities * share
         order = np.empty(count, np.int64)  # where each draw is, among the parts end to end
         order[np.argsort(picks, kind="stable")] = np.arange(count)
@@ -183,7 +185,7 @@ class Sampler:
             self._require_version_2(responses)
         # Copied, since a part of a message keeps all of it alive.
         self._statuses = {
-            index: pb.Status.FromString(response.status.SerializeToString())
+            index: pb.Status.FromString(response.message.status.SerializeToString())
             for index, response in responses.items()
         }
         return responses
@@ -191,7 +193,7 @@ class Sampler:
     def _require_version_2(self, responses: Responses) -> None:
         """A shard of version 1 leaves out what it doesn't know, and draws something else."""
         for index, response in responses.items():
-            if not response.status.protocol:
+            if not response.message.status.protocol:
                 raise InvalidInputError(
                     f"{'newest=' if self.newest else self.view} needs version 2 of the protocol, "
                     f"and {self._cluster.shards[index]} speaks version 1: upgrade the server"

@@ -6,8 +6,8 @@ from concurrent.futures import wait
 
 from replay_client.session.deadline import Deadline
 from replay_client.session.shard import Shard, log
+from replay_client.transport.choice import connect
 from replay_client.transport.connection import HandshakeError
-from replay_client.transport.grpc import GrpcConnection
 from replay_common.addresses import join_address, split_address
 from replay_common.connection import Access
 from replay_common.errors import InvalidInputError, UnauthorizedError, UnavailableError
@@ -28,7 +28,7 @@ def discover(
     """The shards by index, those that are down included, and the tables that they serve."""
 
     def dial(address: str) -> Shard:
-        return Shard(address, GrpcConnection(address, access))
+        return Shard(address, connect(address, access))
 
     dialled = {address: dial(address) for address in addresses}
     shards: list[Shard] = []
@@ -64,6 +64,8 @@ def discover(
         shard.index, shard.down_since = index, None
         if shard not in answers:
             shard.mark_down(shard.last_error)
+        else:
+            shard.connection.described(answers[shard])
     if (oldest := min(answer.protocol or 1 for answer in answers.values())) < PROTOCOL:
         log.warning(
             "the server at %s speaks version %d of the protocol, and this client version %d: "

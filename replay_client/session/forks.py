@@ -6,6 +6,7 @@ from collections.abc import Callable
 from replay_client.session.interrupts import Task, start_thread
 from replay_client.session.session import open_sessions
 from replay_client.transport.connection import LONGEST_PAUSE
+from replay_client.transport.local_call import close_in_child, count_fork
 
 _resumers: list[Callable[[], None]] = []
 
@@ -16,6 +17,7 @@ def watch_forks() -> None:
 
 
 def _pause() -> None:
+    count_fork()
     if shards := [shard for s in open_sessions() if s.pid == os.getpid() for shard in s.shards]:
         task = Task(lambda: _resumers.extend(shard.connection.pause() for shard in shards))
         if start_thread(task.run):  # away from Ctrl-C
@@ -23,10 +25,12 @@ def _pause() -> None:
 
 
 def _resume() -> None:
+    count_fork()  # again, for a batch that arrived during the pause
     while _resumers:
         _resumers.pop()()
 
 
 def _alert() -> None:
+    close_in_child()
     for session in open_sessions():
         session.alert()

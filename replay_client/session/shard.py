@@ -6,7 +6,7 @@ import time
 from concurrent.futures import Future
 from typing import Any
 
-from replay_client.transport.connection import Connection, NoAnswerError, Responses
+from replay_client.transport.connection import Call, Connection, NoAnswerError
 
 log = logging.getLogger("replay_client")
 
@@ -17,7 +17,7 @@ class Shard:
         self.index = -1  # until discovery has placed it
         self.down_since: float | None = None
         self.last_error = ""
-        self.open_streams: set[Responses] = set()
+        self.open_streams: set[Call] = set()
         self._lock = threading.Lock()  # its streams all break at once, and only one may warn
         self._closed = False
 

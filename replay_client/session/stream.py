@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import queue
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,8 @@ from replay_client.session.cluster import Cluster
 from replay_client.session.deadline import Deadline
 from replay_client.session.interrupts import Notifier
 from replay_client.session.shard import Shard
-from replay_client.transport.connection import NoAnswerError, Responses
+from replay_client.transport.connection import Call, NoAnswerError
+from replay_common.arrays import Rows
 from replay_common.errors import (
     InvalidInputError,
     LeaseLostError,
@@ -32,17 +32,15 @@ _ERRORS = {
     pb.Refusal.ENDED: QueueEndedError,
 }
 
-_Outgoing = queue.SimpleQueue[bytes | None]  # what feeds a call; None ends it
-
 
 @dataclass(slots=True, eq=False)
 class Request:
     payload: bytes
     resend: bytes  # what to send if the connection breaks first: the payload without any draw
     count: int  # of steps or priority updates
-    # Called once, on the stream's thread: with the response, or with None if the connection broke
-    # and `resend` is not the payload itself.
-    answer: Callable[[Any], None] | None = None
+    # Called once, on the stream's thread: with the response and any attachments, or with None if
+    # the connection broke and `resend` is not the payload itself.
+    answer: Callable[..., None] | None = None
 
 
 def refusal_error(refusal: pb.Refusal, prefix: str = "") -> ReplayError:
@@ -69,17 +67,20 @@ class Stream:
         self._lock = threading.Lock()
         self._changed = Notifier()
         self._pending: collections.deque[Request] = collections.deque()
-        self._outgoing: _Outgoing | None = None
+        self._is_open = False  # the shard has answered the call's first request
         self._closed = threading.Event()
         self.sent = self._answered = 0  # requests
         self._last_write = 0  # the value of `sent` after the last request that must not be lost
         self.unconfirmed = self._bytes = 0  # the counts and sizes of the pending requests
-        self._call: Responses | None = None
+        self._call: Call | None = None
         self._fault: ReplayError | None = None
         self._last_fault: ReplayError | None = None
         # Dialled now, since a call needs threads, which Python may refuse once the program ends.
         self._thread = threading.Thread(
-            target=self._run, args=[self._dial()], name=f"replay {method}", daemon=True
+            target=self._run,
+            args=[self._dial(may_wait=False)],
+            name=f"replay {method}",
+            daemon=True,
         )
         self._thread.start()
 
@@ -100,8 +101,8 @@ class Stream:
                 self._last_write = self.sent
             self.unconfirmed += request.count
             self._bytes += len(request.resend) + _REQUEST_OVERHEAD
-            if self._outgoing is not None:
-                self._outgoing.put(request.payload)
+            if self._is_open and self._call is not None:
+                self._call.send(request.payload)
 
     def confirmation(self) -> Callable[[], bool]:
         """A test of whether the shard has confirmed all that was written before this call."""
@@ -138,46 +139,48 @@ class Stream:
     def join(self) -> None:
         self._thread.join(timeout=5)
 
-    def _dial(self) -> _Outgoing | None:
+    def _dial(self, may_wait: bool) -> Call | None:
         """Starts a call, unless there are to be no more."""
-        outgoing = _Outgoing()
-        outgoing.put(self._opening.SerializeToString())
+        if self._closed.is_set():
+            return None
+        try:
+            call = self.shard.connection.stream(self._method, may_wait)
+        except ReplayError as error:
+            self._fault = ReplayError(f"what is unconfirmed can't reach {self.shard}: {error}")
+            return None
         with self._lock:
+            self._call = call
+            call.send(self._opening.SerializeToString())
             if self._closed.is_set():
-                return None
-            try:
-                self._call = self.shard.connection.stream(self._method, iter(outgoing.get, None))
-            except ReplayError as error:
-                self._fault = ReplayError(f"what is unconfirmed can't reach {self.shard}: {error}")
-                return None
-        return outgoing
+                call.cancel()
+        return call
 
-    def _run(self, outgoing: _Outgoing | None) -> None:
+    def _run(self, call: Call | None) -> None:
         pause = _FIRST_PAUSE
-        while outgoing is not None and (call := self._call) is not None:
+        while call is not None:
             try:
-                for number, response in enumerate(call):
-                    if number:
-                        self._receive(response)
+                for answer in call:
+                    if self._is_open:
+                        self._receive(*answer)
                     else:
                         pause = _FIRST_PAUSE
-                        self._opened(call, response.spec, outgoing)
+                        self._opened(call, answer[0].spec)
+                    del answer  # or its batch's memory would be held until the next
             except NoAnswerError as error:
                 self._fault = None
                 self.shard.mark_down(str(error))
             except ReplayError as error:
                 self._fault = error.with_traceback(None)  # which would keep the call alive
             self.shard.open_streams.discard(call)
-            outgoing.put(None)
             if isinstance(self.fault, TableDroppedError):
                 self._closed.set()
                 self._cluster.on_dropped(self)
             self._disconnected()
             self._closed.wait(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
-            outgoing = self._dial()
+            call = self._dial(may_wait=True)
 
-    def _opened(self, call: Responses, spec: pb.TableSpec, outgoing: _Outgoing) -> None:
+    def _opened(self, call: Call, spec: pb.TableSpec) -> None:
         self._cluster.update_spec(spec)
         if spec.HasField("id"):  # so that it never goes on with another table of the same name
             self._opening.open.id = spec.id
@@ -185,14 +188,14 @@ class Stream:
         self.shard.open_streams.add(call)
         self.shard.mark_up()
         with self._lock:
-            self._outgoing = outgoing
+            self._is_open = True
             for request in self._pending:
-                outgoing.put(request.payload)
+                call.send(request.payload)
 
-    def _receive(self, response: Any) -> None:
+    def _receive(self, response: Any, attachments: list[Rows]) -> None:
         request = self._pending[0]
         if request.answer is not None:
-            request.answer(response)
+            request.answer(response, *attachments)
         elif response.HasField("refusal"):
             self._report(response.refusal)  # before a flush can see the request confirmed
         with self._lock:
@@ -204,7 +207,7 @@ class Stream:
 
     def _disconnected(self) -> None:
         with self._lock:
-            self._outgoing = self._call = None
+            self._call, self._is_open = None, False
             for request in self._pending:
                 if request.resend is request.payload:
                     continue

@@ -10,17 +10,24 @@ from typing import Any
 
 import grpc
 
-from replay_client.transport.connection import LONGEST_PAUSE, HandshakeError, NoAnswerError
-from replay_common.addresses import split_address
-from replay_common.connection import Access, methods_of
-from replay_common.errors import (
-    InvalidInputError,
-    ReplayError,
-    TableDroppedError,
-    UnauthorizedError,
+from replay_client.transport.connection import (
+    LONGEST_PAUSE,
+    Call,
+    HandshakeError,
+    NoAnswerError,
+    error_for,
+    response_type,
 )
+from replay_common.addresses import split_address
+from replay_common.arrays import Rows
+from replay_common.connection import SERVICE, Access, methods_of
+from replay_common.errors import (
+    ReplayError,
+)
+from replay_common.recycling import recycled
 from replay_common.tls import handshake_fault, read_pems
 from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.attachments import ATTACHMENTS_KEY, read_piece
 from replay_common.wire.versions import PROTOCOL
 
 _NO_ANSWER = {
@@ -30,10 +37,12 @@ _NO_ANSWER = {
     grpc.StatusCode.INTERNAL,  # a connection that broke inside a message
     grpc.StatusCode.UNKNOWN,
 }
+ENDLESS = pb.AwaitWeightsRequest(newer_than=2**63 - 1)  # No shard ever answers it.
 _LONGEST_TIMEOUT = 1e8  # seconds. A much longer one overflows in gRPC, and ends its call at once
 
 
 class GrpcConnection:
+    transport = "grpc"
     # The process that first used gRPC. Its threads outlive every channel, and a fork copies their
     # locks, so even closing all clients does not make a child safe.
     _first_pid: int | None = None
@@ -53,8 +62,11 @@ class GrpcConnection:
         else:
             credentials = grpc.ssl_channel_credentials(*read_pems(access.tls))
             self._channel = grpc.secure_channel(target, credentials, options)
-        self._address, self._metadata = address, access.metadata
+        self._address, self._metadata = address, (*access.metadata, (ATTACHMENTS_KEY, "1"))
         self._methods = methods_of(self._channel)
+
+    def described(self, reply: pb.DescribeResponse) -> None:
+        pass
 
     def call(self, method: str, request: Any, timeout: float | None = None) -> Future[Any]:
         start, timeout = self._methods[method].future, timeout and min(timeout, _LONGEST_TIMEOUT)
@@ -67,8 +79,11 @@ class GrpcConnection:
         call = self._start(self._methods[method], request.SerializeToString())
         return _Responses(call, self._address)
 
-    def stream(self, method: str, requests: Iterator[bytes]) -> "_Responses":
-        return _Responses(self._start(self._methods[method], requests), self._address)
+    def stream(self, method: str, may_wait: bool = False) -> Call:
+        start: Any = self._channel.stream_stream(f"/{SERVICE.full_name}/{method}")
+        outgoing = queue.SimpleQueue[bytes | None]()
+        responses = _Responses(self._start(start, iter(outgoing.get, None)), self._address)
+        return _Call(response_type(method), outgoing, responses)
 
     def close(self) -> None:
         self._channel.close()
@@ -86,9 +101,8 @@ class GrpcConnection:
                 with contextlib.suppress(queue.Empty):
                     resumed.get(timeout=LONGEST_PAUSE)
 
-        endless = pb.AwaitWeightsRequest(newer_than=2**63 - 1).SerializeToString()
         with contextlib.suppress(ReplayError, queue.Empty):  # closed meanwhile, or too busy
-            call = self._start(self._methods["AwaitWeights"].future, endless)
+            call = self._start(self._methods["AwaitWeights"].future, ENDLESS.SerializeToString())
             call.add_done_callback(wait_for_fork)
             call.cancel()
             paused.get(timeout=LONGEST_PAUSE)
@@ -139,21 +153,46 @@ class _Responses:
         self._call.cancel()
 
 
+class _Call:
+    def __init__(
+        self, kind: Any, outgoing: queue.SimpleQueue[bytes | None], responses: _Responses
+    ) -> None:
+        self._kind, self._outgoing, self._responses = kind, outgoing, responses
+
+    def send(self, request: bytes) -> None:
+        self._outgoing.put(request)
+
+    def __iter__(self) -> Iterator[tuple[Any, list[Rows]]]:
+        attachments: list[Rows] = []
+        unfilled = memoryview(b"")  # of the last one
+        try:
+            for raw in self._responses:
+                if self._kind is not pb.SampleResponse or (piece := read_piece(raw)) is None:
+                    yield self._kind.FromString(raw), attachments
+                    attachments = []
+                    continue
+                size, data = piece
+                if not unfilled:
+                    attachments.append(recycled((size,)))
+                    unfilled = attachments[-1].data
+                unfilled[: len(data)] = data
+                unfilled = unfilled[len(data) :] or memoryview(b"")
+        finally:
+            self._outgoing.put(None)
+
+    def cancel(self) -> None:
+        self._responses.cancel()
+
+
 def _error_of(call: Any, address: str) -> ReplayError:
     code, details = call.code(), call.details() or ""
-    if code == grpc.StatusCode.UNAUTHENTICATED:
-        return UnauthorizedError(f"{address}: {details}")
-    if code == grpc.StatusCode.INVALID_ARGUMENT:
-        return InvalidInputError(details)
-    if code == grpc.StatusCode.NOT_FOUND:
-        return TableDroppedError(details)
     if code == grpc.StatusCode.UNIMPLEMENTED:
         return ReplayError(
             f"{address} is no replay server, or speaks an earlier version of the "
             f"protocol than this client's {PROTOCOL}: {details}"
         )
     if code not in _NO_ANSWER:
-        return ReplayError(f"{address}: {details}")
+        return error_for(code.value[0], details, address)
     if fault := handshake_fault(details, split_address(address)[0]):
         return HandshakeError(fault)
     return NoAnswerError(details.rpartition("last error: ")[2])

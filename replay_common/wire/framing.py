@@ -26,12 +26,12 @@ class Frame(NamedTuple):
 
 
 def serialized(message: Message, *frames: Frame) -> bytes:
-    return b"".join(_joined(message, frames).buffers)
+    return b"".join(joined_frames(message, frames).buffers)
 
 
 def frame(place: int, message: Message, *frames: Frame) -> Frame:
     """Field number `place` of a parent, holding this message with these further fields."""
-    buffers, size = _joined(message, frames)
+    buffers, size = joined_frames(message, frames)
     start = head(place, b"", size)
     return Frame([start, *buffers], len(start) + size)
 
@@ -66,7 +66,7 @@ def _column(field: Field, column: Rows | Chunks | None) -> list[Frame]:
 _EMPTY = pb.Column()
 
 
-def _joined(message: Message, frames: Iterable[Frame]) -> Frame:
+def joined_frames(message: Message, frames: Iterable[Frame]) -> Frame:
     buffers: list[Any] = [message.SerializeToString()]
     size = len(buffers[0])
     for each in frames:

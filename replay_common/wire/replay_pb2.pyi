@@ -201,7 +201,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, probe: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("cluster", "place", "peers", "one_host", "tables", "alive", "protocol", "digest", "busy")
+    __slots__ = ("cluster", "place", "peers", "one_host", "tables", "alive", "protocol", "digest", "busy", "door")
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
@@ -211,6 +211,7 @@ class DescribeResponse(_message.Message):
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     BUSY_FIELD_NUMBER: _ClassVar[int]
+    DOOR_FIELD_NUMBER: _ClassVar[int]
     cluster: str
     place: Place
     peers: _containers.RepeatedScalarFieldContainer[str]
@@ -220,7 +221,18 @@ class DescribeResponse(_message.Message):
     protocol: int
     digest: bytes
     busy: bool
-    def __init__(self, cluster: _Optional[str] = ..., place: _Optional[_Union[Place, _Mapping]] = ..., peers: _Optional[_Iterable[str]] = ..., one_host: bool = ..., tables: _Optional[_Iterable[_Union[TableSpec, _Mapping]]] = ..., alive: _Optional[_Iterable[int]] = ..., protocol: _Optional[int] = ..., digest: _Optional[bytes] = ..., busy: bool = ...) -> None: ...
+    door: Door
+    def __init__(self, cluster: _Optional[str] = ..., place: _Optional[_Union[Place, _Mapping]] = ..., peers: _Optional[_Iterable[str]] = ..., one_host: bool = ..., tables: _Optional[_Iterable[_Union[TableSpec, _Mapping]]] = ..., alive: _Optional[_Iterable[int]] = ..., protocol: _Optional[int] = ..., digest: _Optional[bytes] = ..., busy: bool = ..., door: _Optional[_Union[Door, _Mapping]] = ...) -> None: ...
+
+class Door(_message.Message):
+    __slots__ = ("name", "in_directory", "ticket")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    IN_DIRECTORY_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    in_directory: bool
+    ticket: bytes
+    def __init__(self, name: _Optional[str] = ..., in_directory: bool = ..., ticket: _Optional[bytes] = ...) -> None: ...
 
 class DeclareRequest(_message.Message):
     __slots__ = ("table", "proposal", "take_turn")
@@ -428,14 +440,16 @@ class Status(_message.Message):
     def __init__(self, mass: _Optional[float] = ..., size: _Optional[int] = ..., full: bool = ..., version: _Optional[int] = ..., inserted: _Optional[_Iterable[int]] = ..., sampled: _Optional[_Iterable[int]] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("name", "field", "tensor")
+    __slots__ = ("name", "field", "tensor", "attached")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FIELD_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
+    ATTACHED_FIELD_NUMBER: _ClassVar[int]
     name: str
     field: int
     tensor: Tensor
-    def __init__(self, name: _Optional[str] = ..., field: _Optional[int] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    attached: bool
+    def __init__(self, name: _Optional[str] = ..., field: _Optional[int] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., attached: bool = ...) -> None: ...
 
 class Drawn(_message.Message):
     __slots__ = ("schema", "outputs", "chunks", "keys", "probabilities")
@@ -459,20 +473,24 @@ class Drawn(_message.Message):
     def __init__(self, schema: _Optional[bytes] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., chunks: _Optional[_Mapping[int, Chunks]] = ..., keys: _Optional[_Union[Tensor, _Mapping]] = ..., probabilities: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class SampleResponse(_message.Message):
-    __slots__ = ("status", "drawn", "shortfall", "refusal", "warning", "spec")
+    __slots__ = ("status", "drawn", "shortfall", "refusal", "warning", "spec", "attachment_size", "piece")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     DRAWN_FIELD_NUMBER: _ClassVar[int]
     SHORTFALL_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     WARNING_FIELD_NUMBER: _ClassVar[int]
     SPEC_FIELD_NUMBER: _ClassVar[int]
+    ATTACHMENT_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
     status: Status
     drawn: Drawn
     shortfall: str
     refusal: Refusal
     warning: str
     spec: TableSpec
-    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., drawn: _Optional[_Union[Drawn, _Mapping]] = ..., shortfall: _Optional[str] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., warning: _Optional[str] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ...) -> None: ...
+    attachment_size: int
+    piece: bytes
+    def __init__(self, status: _Optional[_Union[Status, _Mapping]] = ..., drawn: _Optional[_Union[Drawn, _Mapping]] = ..., shortfall: _Optional[str] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., warning: _Optional[str] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., attachment_size: _Optional[int] = ..., piece: _Optional[bytes] = ...) -> None: ...
 
 class UpdatePrioritiesRequest(_message.Message):
     __slots__ = ("table", "updates")

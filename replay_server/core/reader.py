@@ -8,6 +8,7 @@ import numpy as np
 from replay_common.arrays import Array
 from replay_common.drawn import Label, Outputs
 from replay_server.core.keys import Keys
+from replay_server.core.store.store import Lend
 
 
 class TableReader:
@@ -23,19 +24,24 @@ class TableReader:
         rng: np.random.Generator,
         labels: frozenset[Label] | None,
         oldest: int,
+        lend: Lend | None,
     ) -> None:
         """`oldest` is the position from which steps may be drawn."""
         self._store, self._keys, self.rng = store, keys, rng
-        self._labels, self._oldest = labels, oldest
+        self._labels, self._oldest, self._lend = labels, oldest, lend
 
     def rows(self, part: str, addresses: Array, numbers: Iterable[int] | None = None) -> Outputs:
-        outputs: Outputs = self._store.rows(part, addresses, self._chosen(part, numbers))
+        outputs: Outputs = self._store.rows(
+            part, addresses, self._chosen(part, numbers), self._lend
+        )
         return outputs
 
     def observations(
         self, name: str, addresses: Array, numbers: Iterable[int] | None = None
     ) -> Outputs:
-        outputs: Outputs = self._store.observations(name, addresses, self._chosen(name, numbers))
+        outputs: Outputs = self._store.observations(
+            name, addresses, self._chosen(name, numbers), self._lend
+        )
         return outputs
 
     def keys(self, addresses: Array) -> Array:

@@ -40,7 +40,7 @@ from replay_server.core.store.episodes import EpisodeStore
 from replay_server.core.store.memory import Heap
 from replay_server.core.store.ring import MAX_SLOTS, Ring
 from replay_server.core.store.segments import Segments
-from replay_server.core.store.store import Store
+from replay_server.core.store.store import Lend, Store
 
 NO_LIMIT = 1 << 62  # of bytes
 
@@ -291,6 +291,7 @@ class TableShard:
         distinct: bool,
         check_steps: Callable[[int], None] = lambda steps: None,
         labels: frozenset[Label] | None = None,
+        lend: Lend | None = None,
     ) -> tuple[Drawn, int]:
         """`count` draws, which there must be enough for, and how many steps they count as.
 
@@ -298,7 +299,7 @@ class TableShard:
         With `labels`, no other output is gathered.
         """
         slots, probabilities = draw_slots(drawable.urn, self._rng, count, distinct)
-        reader = self._reader(labels, drawable.oldest)
+        reader = self._reader(labels, drawable.oldest, lend)
         steps = view.count_steps(reader, slots)
         if view.length_varies:
             limits.within("steps in one batch", steps, limits.MAX_BATCH_STEPS)
@@ -318,8 +319,10 @@ class TableShard:
         self.sampled += steps
         self.ledger.sampled[self.shard] += steps
 
-    def _reader(self, labels: frozenset[Label] | None, oldest: int) -> Reader:
-        return cast(Reader, TableReader(self.store, self.keys, self._rng, labels, oldest))
+    def _reader(
+        self, labels: frozenset[Label] | None, oldest: int, lend: Lend | None = None
+    ) -> Reader:
+        return cast(Reader, TableReader(self.store, self.keys, self._rng, labels, oldest, lend))
 
     def _drawn(self, outputs: Outputs, slots: Array, probabilities: Array) -> Drawn:
         chunks = self.store.hand_out_drawn(outputs)

@@ -7,11 +7,23 @@ from collections.abc import Iterator
 
 MAX_CONNECTIONS = 10_000
 MAX_CALLS = 50_000
+_FILES_PER_CONNECTION = 4  # A client on the same host has sockets for its streams too.
 _OWN_FILES = 128  # descriptors that the process keeps for itself
 
 
 class TooManyCallsError(Exception):
     pass
+
+
+def raise_file_limit(kept: int) -> int:
+    """Returns how many sockets the process can then have, beside so many files."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    kept += _OWN_FILES
+    files = _FILES_PER_CONNECTION * MAX_CONNECTIONS + kept
+    files = files if hard == resource.RLIM_INFINITY else min(files, hard)
+    with contextlib.suppress(ValueError, OSError):  # macOS has a lower, unstated ceiling
+        resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
+    return max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - kept, 32)
 
 
 class ConnectionLimits:
@@ -21,14 +33,8 @@ class ConnectionLimits:
     is not counted, still gets through.
     """
 
-    def __init__(self, kept_files: int) -> None:
-        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        kept = _OWN_FILES + kept_files
-        files = 2 * MAX_CONNECTIONS + kept
-        files = files if hard == resource.RLIM_INFINITY else min(files, hard)
-        with contextlib.suppress(ValueError, OSError):  # macOS has a lower, unstated ceiling
-            resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
-        self.sockets = max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - kept, 32)
+    def __init__(self, sockets: int = 2 * MAX_CONNECTIONS) -> None:
+        self.sockets = sockets
         self._most = min(MAX_CONNECTIONS, self.sockets * 7 // 8)
         self._by_peer: collections.Counter[str] = collections.Counter()
         self._calls = 0

@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 import grpc
 
 from replay_common.addresses import split_address
+from replay_common.drawn import Drawn
 from replay_common.errors import InvalidInputError, ReplayError, TableDroppedError
 from replay_common.settings import table_named
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.draws import read_view, write_drawn
-from replay_common.wire.framing import Frame, serialized
+from replay_common.wire.framing import Frame, joined_frames, serialized
 from replay_common.wire.inserts import (
     pack_steps,
     read_insertion,
@@ -22,7 +23,7 @@ from replay_common.wire.inserts import (
     read_written,
     write_steps,
 )
-from replay_common.wire.schemas import read_schema, serialized_schema, write_schema, write_spec
+from replay_common.wire.schemas import read_schema, write_schema, write_spec
 from replay_common.wire.tensors import write_array
 from replay_common.wire.versions import (
     PROTOCOL,
@@ -34,6 +35,8 @@ from replay_server.monitoring.queues import queue_info
 from replay_server.monitoring.stats import Stats, table_info
 from replay_server.rpc.admin_handlers import AdminHandlers
 from replay_server.rpc.gossip import Gossip
+from replay_server.rpc.message_size import checked_size
+from replay_server.rpc.outlet import Outlet, outlet_of
 from replay_server.rpc.queue_handlers import QueueStream, group_pages
 from replay_server.rpc.routing import Context, parsed, refusal_for, shortened
 from replay_server.rpc.streams import dropped, introduce, until_changed
@@ -52,6 +55,7 @@ class Handlers(AdminHandlers):
         super().__init__(tables, gossip)
         self._config, self._weights = (config := tables.config), weights
         self.measured = Stats(tables)
+        self.door: pb.Door | None = None
         self._place = pb.Place(index=config.index, shards=len(config.peers))
         # If a refusal's reply is lost, the request that is sent again must not pass for stored.
         self._refusals: collections.OrderedDict[tuple[str, int, int], pb.Refusal]
@@ -73,6 +77,7 @@ class Handlers(AdminHandlers):
             tables=[write_spec(served.spec) for served in self._tables.served.values()],
             protocol=PROTOCOL,
             alive=alive,
+            door=self.door,
             digest=self._tables.applied,
             busy=self._tables.is_busy,
         )
@@ -90,7 +95,7 @@ class Handlers(AdminHandlers):
         return response
 
     async def insert(self, context: Context) -> None:
-        requests = self._requests(context)
+        requests = self._requests(context, pb.InsertRequest)
         if (raw := await anext(requests, None)) is None:
             return
         request = parsed(pb.InsertRequest, raw)
@@ -102,13 +107,14 @@ class Handlers(AdminHandlers):
             raise InvalidInputError(
                 f"table {served.spec.name!r} holds {own}, but this actor began with {schema}"
             )
-        with until_changed(served, context) as write, served.absence.connected(sender):
+        with until_changed(served, outlet_of(context)) as write, served.absence.connected(sender):
             first = await self._answer_insert(served, sender, request, raw, context)
             introduce(first.spec, served.spec)
-            await write(first)
+            await write(joined_frames(first, ()))
             async for raw in requests:
                 request = pb.InsertRequest.FromString(raw)
-                await write(await self._answer_insert(served, sender, request, raw, context))
+                response = await self._answer_insert(served, sender, request, raw, context)
+                await write(joined_frames(response, ()))
 
     async def _answer_insert(
         self,
@@ -138,21 +144,27 @@ class Handlers(AdminHandlers):
         return pb.InsertResponse(sequence=request.sequence, refusal=refusal)
 
     async def sample(self, context: Context) -> None:
-        requests = self._requests(context)
+        requests = self._requests(context, pb.SampleRequest)
         if (raw := await anext(requests, None)) is None:
             return
         served = self._served(self._open(pb.SampleRequest.FromString(raw)))
         introduce((first := pb.SampleResponse()).spec, served.spec)
-        with until_changed(served, context) as write:
-            await write(await self._answer_sample(served, raw, first, context))
+        with until_changed(served, outlet := outlet_of(context)) as write:
+            await write(*await self._answer_sample(served, raw, first, context, outlet))
             async for raw in requests:
                 response = pb.SampleResponse()
-                await write(await self._answer_sample(served, raw, response, context))
+                await write(*await self._answer_sample(served, raw, response, context, outlet))
 
     async def _answer_sample(
-        self, served: ServedTable, raw: bytes, response: pb.SampleResponse, context: Context
-    ) -> bytes:
-        request, start, drawn = pb.SampleRequest.FromString(raw), time.perf_counter(), []
+        self,
+        served: ServedTable,
+        raw: bytes,
+        response: pb.SampleResponse,
+        context: Context,
+        outlet: Outlet,
+    ) -> tuple[Frame, list[Frame]]:
+        """The response, and its attachments."""
+        request, start = pb.SampleRequest.FromString(raw), time.perf_counter()
         try:
             refuse_unknown_bytes(request, raw)
             if request.HasField("updates"):
@@ -160,18 +172,23 @@ class Handlers(AdminHandlers):
                 response.warning = served.changes.trouble
             if request.HasField("draw"):
                 _check_client(served, context)
-                drawn = await self._draw(served, request.draw, response)
+                drawn = await self._draw(served, request.draw, response, outlet)
                 self.measured[served].answered("sample", start)
+                if drawn is not None:
+                    framed, attachments = write_drawn(
+                        response.DRAWN_FIELD_NUMBER, drawn, outlet.attaching
+                    )
+                    return joined_frames(response, [framed]), attachments
             elif request.HasField("updates"):
                 self.measured[served].answered("update", start)
         except Exception as error:
             response = pb.SampleResponse(refusal=refusal_for(error, context))
-        return serialized(response, *drawn)
+        return joined_frames(response, ()), []
 
     async def _draw(
-        self, served: ServedTable, draw: pb.Draw, response: pb.SampleResponse
-    ) -> list[Frame]:
-        """Fills in all of `response` but what was drawn, which it returns framed."""
+        self, served: ServedTable, draw: pb.Draw, response: pb.SampleResponse, outlet: Outlet
+    ) -> Drawn | None:
+        """Fills in all of `response` but what was drawn."""
         view, table, status = read_view(draw.view), served.table, response.status
         request = DrawRequest(
             view,
@@ -181,6 +198,7 @@ class Handlers(AdminHandlers):
             draw.chunks,
             tuple(draw.fields),
             draw.newest,
+            outlet.lend,
         )
         status.mass, drawn, shortfall = await served.draw(request)
         status.size, status.full = table.size, table.evicted > table.first
@@ -189,10 +207,9 @@ class Handlers(AdminHandlers):
         status.sampled.extend(table.ledger.credited)
         if shortfall is not None:
             response.shortfall = shortfall.reason
-        if drawn is None:
-            return []
-        self.measured[served].ages.drew(drawn.keys, time.time())
-        return [write_drawn(response.DRAWN_FIELD_NUMBER, drawn, serialized_schema(drawn.schema))]
+        if drawn is not None:
+            self.measured[served].ages.drew(drawn.keys, time.time())
+        return drawn
 
     async def update_priorities(
         self, request: pb.UpdatePrioritiesRequest, _: Context
@@ -229,9 +246,7 @@ class Handlers(AdminHandlers):
             drawn = await served.last()
             if served.table.keys.positions(drawn.keys)[0] < newest:
                 response.tally = 0  # That was of a step that is deleted, so let other shards win.
-            framed = write_drawn(
-                response.DRAWN_FIELD_NUMBER, drawn, serialized_schema(drawn.schema)
-            )
+            framed, _ = write_drawn(response.DRAWN_FIELD_NUMBER, drawn)
             return serialized(response, framed)
         return response
 
@@ -262,13 +277,13 @@ class Handlers(AdminHandlers):
         return response
 
     async def queue(self, context: Context) -> None:
-        requests = self._requests(context)
+        requests = self._requests(context, pb.QueueRequest)
         if (raw := await anext(requests, None)) is None:
             return
         request = pb.QueueRequest.FromString(raw)
         served = self._of_kind(self._open(request), ServedQueue)
         stream = QueueStream(served, request.open.writer, context)
-        with until_changed(served, context) as write:
+        with until_changed(served, outlet_of(context)) as write:
             await write(await stream.answer(request, raw))
             async for raw in requests:
                 await write(await stream.answer(pb.QueueRequest.FromString(raw), raw))
@@ -278,7 +293,9 @@ class Handlers(AdminHandlers):
             await context.write(page)
 
     async def publish(self, context: Context) -> pb.PublishResponse:
-        pieces = (parsed(pb.WeightsPiece, raw) async for raw in self._requests(context))
+        pieces = (
+            parsed(pb.WeightsPiece, raw) async for raw in self._requests(context, pb.WeightsPiece)
+        )
         return pb.PublishResponse(warning=await self._weights.receive(pieces))
 
     async def await_weights(
@@ -295,11 +312,11 @@ class Handlers(AdminHandlers):
     async def gossip(self, request: pb.News, _: Context) -> pb.News:
         return await self._gossip.answer(request)
 
-    async def _requests(self, context: Context) -> AsyncIterator[Any]:
+    async def _requests(self, context: Context, kind: Any) -> AsyncIterator[Any]:
         while (raw := await context.read()) is not grpc.aio.EOF:
             if self._gossip.is_behind:
                 await self._gossip.catch_up()
-            yield raw
+            yield checked_size(kind.DESCRIPTOR, raw)
 
     def _named(self, name: str) -> AnyServed:
         if name not in self._tables.served and self._tables.catalogue.entry(name).dropped:

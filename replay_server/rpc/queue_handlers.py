@@ -11,7 +11,7 @@ from replay_common import limits
 from replay_common.errors import InvalidInputError
 from replay_common.schema import Schema
 from replay_common.wire import replay_pb2 as pb
-from replay_common.wire.framing import Frame, serialized
+from replay_common.wire.framing import Frame, joined_frames, serialized
 from replay_common.wire.queues import (
     read_ack,
     read_groups,
@@ -40,7 +40,7 @@ class QueueStream:
         self._sender = sender or secrets.randbits(63) + 1
         self._raw = b""  # the request that is being answered, as it came
 
-    async def answer(self, request: pb.QueueRequest, raw: bytes) -> bytes:
+    async def answer(self, request: pb.QueueRequest, raw: bytes) -> Frame:
         response, frames, self._raw = pb.QueueResponse(), [], raw
         if request.HasField("open"):
             introduce(response.spec, self._spec)
@@ -57,7 +57,7 @@ class QueueStream:
             rows = _rows_in(request.insert.groups)
             response.refusal.CopyFrom(refusal_for(error, self._context, rows))
         self._raw = b""
-        return serialized(response, *frames or ())
+        return joined_frames(response, frames or ())
 
     async def _declare(self, message: pb.QueueRequest.Declare, response: pb.QueueResponse) -> None:
         stage, queue = self._spec.stage_number(message.stage or None), self._served.queue

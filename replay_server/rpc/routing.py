@@ -3,7 +3,7 @@
 import functools
 import logging
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
 import grpc
@@ -47,29 +47,30 @@ _CODES = {  # The first that fits counts.
 }
 
 
-def route(
+def guarded_handlers(
     handlers: object, connections: ConnectionLimits, catch_up: Callable[[], Awaitable[None]]
-) -> grpc.GenericRpcHandler:
-    """A call such as UpdatePriorities goes to `handlers.update_priorities`.
+) -> dict[str, Any]:
+    """By the call's name. One such as UpdatePriorities goes to `handlers.update_priorities`.
 
     A handler of one request gets it parsed. A stream's handler reads bytes from its context, so
     that the journal can keep them as they came. All but other shards wait for `catch_up`.
     """
-    methods = {}
+    found = {}
     for method in SERVICE.methods:
         handler = getattr(handlers, re.sub(r"(?<=.)([A-Z])", r"_\1", method.name).lower())
         request_type = None if method.client_streaming else getattr(pb, method.input_type.name)
+        waits = None if request_type is pb.News else catch_up
+        found[method.name] = _guarded(handler, request_type, connections, waits)
+    return found
+
+
+def route(handlers: Mapping[str, Any]) -> grpc.GenericRpcHandler:
+    methods = {}
+    for method in SERVICE.methods:
         streams = [method.client_streaming, method.server_streaming]
         kind = "_".join("stream" if streaming else "unary" for streaming in streams)
         methods[method.name] = getattr(grpc, f"{kind}_rpc_method_handler")(
-            _guarded(
-                handler, request_type, connections, None if request_type is pb.News else catch_up
-            ),
-            # gRPC would hide an error raised here for a lone request, so `_guarded` checks that.
-            request_deserializer=(
-                None if request_type else functools.partial(checked_size, method.input_type)
-            ),
-            response_serializer=_serialized,
+            handlers[method.name], response_serializer=_serialized
         )
     return grpc.method_handlers_generic_handler(SERVICE.full_name, methods)
 

@@ -11,10 +11,12 @@ from replay_common.addresses import join_address
 from replay_common.tls import read_pems
 from replay_server.config import ShardConfig
 from replay_server.machine import PortTakenError
-from replay_server.rpc.connections import MAX_CALLS, ConnectionLimits
+from replay_server.rpc.connections import MAX_CALLS, ConnectionLimits, raise_file_limit
 from replay_server.rpc.gossip import Gossip
 from replay_server.rpc.handlers import Handlers
-from replay_server.rpc.routing import route
+from replay_server.rpc.lending import Allowance
+from replay_server.rpc.local import serving_locally
+from replay_server.rpc.routing import guarded_handlers, route
 from replay_server.rpc.standard import standard_services
 from replay_server.rpc.token import TokenCheck
 from replay_server.rpc.weights import Weights
@@ -42,21 +44,20 @@ _OPTIONS = [
 @contextlib.asynccontextmanager
 async def serving(config: ShardConfig, keep: Callable[[str], None]) -> AsyncIterator[None]:
     """`keep` is for `open_tables`."""
-    # Made first, since it raises the limit on open files.
     table_files = 0 if config.data_dir is None else _FILES_PER_TABLE * len(config.tables)
-    connections = ConnectionLimits(kept_files=table_files + len(config.peers))
+    connections = ConnectionLimits(raise_file_limit(kept=table_files + len(config.peers)))
     async with contextlib.AsyncExitStack() as stack:
         tables = await stack.enter_async_context(open_tables(config, keep))
         gossip = Gossip(tables)
         handlers = Handlers(tables, gossip, Weights(weights_file(config), tables.budget))
-        if config.metrics_port is not None:
-            # Only now, since its HTTP server would slow the start of every shard.
-            from replay_server.monitoring.metrics import serving_metrics
-
-            stack.enter_context(serving_metrics(config, config.metrics_port, handlers.measured))
+        measure(stack, config, handlers)
+        guarded = guarded_handlers(handlers, connections, gossip.catch_up)
+        allowance, most = Allowance(lambda: tables.budget.spare), connections.sockets // 2
+        local = serving_locally(config.socket_dir, guarded, allowance, most)
+        handlers.door = await stack.enter_async_context(local)
         tokens = config.token, config.admin_token
         server = grpc.aio.server(
-            handlers=[route(handlers, connections, gossip.catch_up), *standard_services()],
+            handlers=[route(guarded), *standard_services()],
             interceptors=[TokenCheck(*tokens)] if any(tokens) else [],
             options=[*_OPTIONS, ("grpc.max_allowed_incoming_connections", connections.sockets)],
         )
@@ -65,6 +66,14 @@ async def serving(config: ShardConfig, keep: Callable[[str], None]) -> AsyncIter
         await server.start()
         await stack.enter_async_context(gossip.gossiping())
         yield
+
+
+def measure(stack: contextlib.AsyncExitStack, config: ShardConfig, handlers: Handlers) -> None:
+    if config.metrics_port is not None:
+        # Only now, since its HTTP server would slow the start of every shard.
+        from replay_server.monitoring.metrics import serving_metrics
+
+        stack.enter_context(serving_metrics(config, config.metrics_port, handlers.measured))
 
 
 async def _stop(server: grpc.aio.Server) -> None:

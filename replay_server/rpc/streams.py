@@ -2,17 +2,18 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 from replay_common.errors import TableDroppedError
 from replay_common.settings import TableSpec
 from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.framing import Frame
 from replay_common.wire.schemas import write_spec
-from replay_server.rpc.routing import Context
+from replay_server.rpc.outlet import Outlet
 from replay_server.shard.served import Served
 
-Write = Callable[[Any], Awaitable[None]]
+Write = Callable[..., Awaitable[None]]
 
 
 class _ChangedError(Exception):
@@ -20,7 +21,7 @@ class _ChangedError(Exception):
 
 
 @contextlib.contextmanager
-def until_changed(served: Served[Any], context: Context) -> Iterator[Write]:
+def until_changed(served: Served[Any], outlet: Outlet) -> Iterator[Write]:
     """Gives what writes a response. A change leaves the block at whatever else it awaits then.
 
     That is as safe as a broken connection is. A write must finish, or gRPC can't end the call.
@@ -34,10 +35,10 @@ def until_changed(served: Served[Any], context: Context) -> Iterator[Write]:
         served.streams.discard(end)
         is_changed, is_cancelled = True, not is_writing and task.cancel()
 
-    async def write(response: Any) -> None:
+    async def write(response: Frame, attachments: Sequence[Frame] = ()) -> None:
         nonlocal is_writing
         is_writing = True
-        await context.write(response)
+        await outlet.send(response, attachments)
         is_writing = False
         if is_changed:
             raise _ChangedError

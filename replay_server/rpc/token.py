@@ -21,7 +21,7 @@ class TokenCheck(grpc.aio.ServerInterceptor):
     def __init__(self, token: str | None, admin_token: str | None) -> None:
         self._token, self._admin_token = token, admin_token
 
-    def _fault(self, method: str, given: str) -> str | None:
+    def fault(self, method: str, given: str) -> str | None:
         if method.startswith(_OPEN_TO_ALL) or _shows(given, self._admin_token):
             return None
         if method not in _FOR_ADMINS:
@@ -43,7 +43,7 @@ class TokenCheck(grpc.aio.ServerInterceptor):
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
         given = dict(handler_call_details.invocation_metadata or ()).get("authorization", "")
-        if (fault := self._fault(handler_call_details.method, given)) is None:
+        if (fault := self.fault(handler_call_details.method, given)) is None:
             return await continuation(handler_call_details)
 
         async def refuse(_: Any, context: Context) -> None:

@@ -20,6 +20,7 @@ from replay_common.steps import Insertion, Name, Steps, names_of
 from replay_common.views.choice import Choice, Paths, choose
 from replay_common.views.view import View
 from replay_server.core import altering
+from replay_server.core.store.store import Lend
 from replay_server.core.table import TableShard
 from replay_server.shard.absence import Absence
 from replay_server.shard.budget import SMALL_BATCH_BYTES, Budget
@@ -56,6 +57,7 @@ class DrawRequest(NamedTuple):
     chunks: bool = False
     fields: Paths = ()
     newest: int = 0
+    lend: Lend | None = None
 
 
 class DrawResult(NamedTuple):
@@ -207,7 +209,7 @@ class ServedTable(Served[TableShard]):
             return DrawResult(mass, shortfall=shortfall)
 
         drawn, steps = table.draw(
-            drawable, view, count, request.distinct, check_size, choice.gathered
+            drawable, view, count, request.distinct, check_size, choice.gathered, request.lend
         )
         packed = self._sent_as_chunks(drawn, request.chunks)
         if table.schema.varying:

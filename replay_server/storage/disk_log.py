@@ -15,7 +15,7 @@ from replay_server.storage.copying import copy_table
 
 log = logging.getLogger("replay_server")
 
-BACKGROUND = "storage"  # the name of the tasks that run until a log is closed
+BACKGROUND = "background"  # the name of the tasks that run until their owner cancels them
 
 
 class DiskLog(ChangeLog, Generic[T]):

@@ -13,7 +13,7 @@ from replay_server.core.store import links
 from replay_server.core.store.pool import Pool
 from replay_server.core.store.ring import Move, Ring
 from replay_server.core.store.segments import Segments
-from replay_server.core.store.store import Break, Store
+from replay_server.core.store.store import Break, Lend, Store
 
 _TRIES = 4  # entries for each episode that is wanted: most of the entries are in use
 _LINK_COST = 300  # about so many slots are searched in the time that one more link takes to follow
@@ -228,12 +228,16 @@ class EpisodeStore(Store):
         return found[rng.integers(len(found), size=count)] if len(found) else None
 
     def observations(
-        self, name: str, addresses: Array, numbers: Iterable[int] | None = None
+        self,
+        name: str,
+        addresses: Array,
+        numbers: Iterable[int] | None = None,
+        lend: Lend | None = None,
     ) -> Outputs:
         outputs: Outputs = {}
         last = (addresses < 0).nonzero()
         for number in range(self.schema.obs_fields) if numbers is None else numbers:
-            cells = self.columns[number].cells.take(addresses, axis=0, mode="clip")
+            cells = self._take(number, addresses, lend)
             if len(last[0]):
                 cells[last] = self.entries[f"obs{number}"][-addresses[last]]
             outputs[name, number] = cells

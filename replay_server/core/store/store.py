@@ -18,6 +18,8 @@ from replay_server.core.store.ring import Move, Ring
 from replay_server.core.store.segments import Segments
 
 Break = tuple[int, int, int]  # a sender, its name for an episode, and the number of a step
+# Gives memory for rows of this shape that a learner can read as it is, or else None.
+Lend = Callable[[tuple[int, ...]], Rows | None]
 Adapt = Callable[[int, Array, Chunks | None], tuple[Array, Chunks | None]]  # for a field's number
 
 
@@ -135,11 +137,22 @@ class Store:
             return stop - start
         return self.steps_within(start, stop, room, lambda each, cells: each.filed_shares(cells))
 
-    def rows(self, part: str, addresses: Array, numbers: Iterable[int] | None = None) -> Outputs:
+    def rows(
+        self,
+        part: str,
+        addresses: Array,
+        numbers: Iterable[int] | None = None,
+        lend: Lend | None = None,
+    ) -> Outputs:
         return {
-            (part, number): self.columns[number].cells.take(addresses, axis=0, mode="clip")
+            (part, number): self._take(number, addresses, lend)
             for number in (self.schema.numbers.get(part, ()) if numbers is None else numbers)
         }
+
+    def _take(self, number: int, addresses: Array, lend: Lend | None) -> Array:
+        cells = self.columns[number].cells
+        out = lend((*addresses.shape, cells.shape[1])) if lend and cells.ndim > 1 else None
+        return cells.take(addresses, 0, out, "clip")
 
     def take_in(self, packed: ChunkedSteps) -> Steps:
         """Keeps the chunks. The steps that it returns must be appended, or released."""
