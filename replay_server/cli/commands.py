@@ -12,6 +12,7 @@ from replay_common import limits
 from replay_server.cli.admin import checkpoint
 from replay_server.cli.connection import CREDENTIALS, connect, connects, read_credentials
 from replay_server.cli.options import option, with_options
+from replay_server.cli.reshard import reshard
 from replay_server.cli.signals import stop_on_signals
 from replay_server.demo.program import TIME_LIMIT, Seconds, Seed, Steps
 
@@ -163,5 +164,5 @@ def demo(
 
 COMMANDS: dict[str, Any] = {
     command.__name__.rstrip("_"): command
-    for command in (info, top, peek, export, import_, checkpoint, bench, demo)
+    for command in (info, top, peek, export, import_, checkpoint, reshard, bench, demo)
 }

@@ -35,7 +35,7 @@ log = logging.getLogger("replay_server")
 
 _RING_LOGS = {"memory": RingLog, "disk": SegmentLog}
 _TRASH = "trash-"  # before the name of a folder that is being deleted
-_FIRST_WITH_CATALOGUE = 3  # a format
+FIRST_WITH_CATALOGUE = 3  # a format
 
 
 class NoDirectory:
@@ -102,7 +102,7 @@ class Directory(NoDirectory):
     def load(self) -> Saved | None:
         with labels.explained(self._folder.parent):
             saved = read_catalogue(self._folder, self._config.salvage)
-        if saved is None and self._known and self._format >= _FIRST_WITH_CATALOGUE:
+        if saved is None and self._known and self._format >= FIRST_WITH_CATALOGUE:
             labels.missing(self._folder / CATALOGUE, self._config.salvage)
         return saved or (Saved() if any(self._folder.glob("table-*")) else None)
 

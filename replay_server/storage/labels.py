@@ -15,6 +15,7 @@ from replay_server.storage.files import FORMAT, LaterFormatError, sync_path
 log = logging.getLogger("replay_server")
 
 LABEL, LOCK = "shard.json", "lock"
+UNFINISHED_RESHARD = "unfinished-reshard"  # a folder in the data directory
 
 
 def shard_folder(root: Path, index: int) -> Path:
@@ -99,7 +100,16 @@ def write_label(folder: Path, index: int, shards: int, tables: Iterable[str]) ->
     new.replace(folder / LABEL)
 
 
+def check_not_resharding(root: Path) -> None:
+    if (root / UNFINISHED_RESHARD).exists():
+        raise ReplayError(
+            f"{root} is unfinished: the reshard into it was interrupted, or is still running. "
+            f"Run the same `replay-server reshard` again, or delete the folder"
+        )
+
+
 def checked_labels(root: Path, shards: int) -> list[Path]:
+    check_not_resharding(root)
     labels = sorted(root.glob(f"shard-*/{LABEL}"))
     for label in labels:
         _check_label(label, shards)

@@ -85,6 +85,12 @@ def redelivered(groups: list[Group]) -> list[Group]:
     return list(zip(_each(headers), map(_CELLS_OF, groups), strict=True))
 
 
+def renumbered(groups: list[Group], order: str, keys: Array) -> list[Group]:
+    headers = headers_of(groups).copy()
+    headers["rank"], headers["key"] = _RANKS[order](keys, headers["priority"]), keys
+    return list(zip(_each(headers), map(_CELLS_OF, groups), strict=True))
+
+
 def pages(groups: Iterable[Group]) -> Iterator[list[Group]]:
     """A few megabytes at a time, since requests wait while a page is read."""
     rest = iter(groups)

@@ -28,7 +28,7 @@ from replay_server.storage.ring.positions import Positions, checked_counts
 
 _ARRIVAL = struct.Struct("<QQd")  # a position, a sender and a time
 COUNTERS = struct.Struct("<QQQQd")
-_RATIO = struct.Struct("<dQ")
+RATIO = struct.Struct("<dQ")
 _CLEAR = struct.Struct("<QQ")  # a position and an epoch
 
 
@@ -256,13 +256,13 @@ class SetLedger(RingChange):
         return cls(counts, ledger.settings)
 
     def encode(self, table: TableShard) -> Buffers:
-        return [*np.array(self.counts, "<u8"), _RATIO.pack(*table.ledger.settings)]
+        return [*np.array(self.counts, "<u8"), RATIO.pack(*table.ledger.settings)]
 
     @classmethod
     def decode(cls, buffers: Buffers, table: TableShard, positions: Positions) -> Self:
         arrays = [np.frombuffer(each, "<u8").reshape(2, table.spec.shards) for each in buffers[:2]]
         counts = [list(map(checked_counts, each.tolist())) for each in arrays]
-        return cls(counts, _RATIO.unpack(buffers[2]) if len(buffers) > 1 else None)
+        return cls(counts, RATIO.unpack(buffers[2]) if len(buffers) > 1 else None)
 
     def apply(self, table: TableShard) -> None:
         for counts, stored in zip((table.ledger, table.ledger.origin), self.counts, strict=False):
