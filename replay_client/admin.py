@@ -21,6 +21,7 @@ from replay_client.session.shard import Shard, log
 from replay_common import limits
 from replay_common.errors import InvalidInputError, ReplayError
 from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.schemas import write_schema
 from replay_common.wire.tensors import write_array
 
 _FIRST_PROTOCOL = 3  # that has these calls
@@ -52,6 +53,8 @@ class Admin(Connected[Any]):
         """Changes `capacity`, `max_bytes`, `min_size`, `alpha`, `epsilon`, `samples_per_insert`,
         `tolerance`, `max_started`, `lease`, or `kind` between uniform and prioritized.
         """
+        if settings.get("max_bytes") is not None:
+            self._spread_schema(name)
         self._change(name, alter=_as_json(settings))
 
     def clear(self, name: str) -> None:
@@ -98,6 +101,15 @@ class Admin(Connected[Any]):
             known = ", ".join(map(repr, parts))[:2000] or "none"
             raise InvalidInputError(f"there is no checkpoint {name!r}; the server has {known}")
         self._change(name, remove_checkpoint=_NOTHING)
+
+    def _spread_schema(self, name: str) -> None:
+        """The shard that takes a change judges it alone, and may have had none of the steps."""
+        deadline = self._session.deadline()
+        cluster = self._session.cluster(deadline)
+        is_queue = cluster.table(_checked_name(name), deadline, fresh=True).traits.queue
+        if not is_queue and (schema := cluster.schema(name, deadline)):
+            request = pb.DeclareRequest(table=name, proposal=write_schema(schema))
+            cluster.ask("Declare", request, deadline)
 
     def _change(
         self, name: str, deadline: Deadline | None = None, **change: Any

@@ -205,7 +205,7 @@ def list_checkpoints(client: Connected[Any]) -> list[pb.Checkpoint]:
     """Those of which every live shard has its part, oldest first, with those parts' bytes."""
     found = []
     for name, parts in checkpoint_parts(client).items():
-        if all(part is not None and part.id == parts[0].id for part in parts):
+        if all(part is not None and part.id and part.id == parts[0].id for part in parts):
             saved, size = max(part.time for part in parts), sum(part.bytes for part in parts)
             found.append(pb.Checkpoint(name=name, time=saved, bytes=size))
     return sorted(found, key=lambda each: each.time)

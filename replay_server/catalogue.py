@@ -13,7 +13,6 @@ from typing import Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from replay_common.errors import InvalidInputError
 from replay_server.config import ALTERABLE, Table, changed
 from replay_server.core.kinds import can_become
 
@@ -40,6 +39,7 @@ class Entry(_Model):
     decider: int = 0  # the shard that decides its schema
     table: Table | None = None  # as it was created. Each shard's config may change its own copy.
     settings: dict[str, tuple[int, Any]] = {}  # each that was altered, after its stamp
+    taken: dict[str, tuple[int, Any]] = {}  # the same of those that were last taken from a config
 
     def merged(self, other: "Entry") -> "Entry":
         if self.id != other.id:
@@ -50,8 +50,19 @@ class Entry(_Model):
             epoch=max(self.epoch, other.epoch),
             decider=max(self.decider, other.decider),
             table=self.table or other.table,
-            settings=_union(self.settings, other.settings, functools.partial(max, key=_by_stamp)),
+            settings=_union(self.settings, other.settings, _later),
+            taken=_union(self.taken, other.taken, _later),
         )
+
+    def applied_to(self, table: Table) -> Table:
+        """Settings that were each sound may clash once merged. Then the one that holds steps wins."""
+        if not self.settings:
+            return table
+        settings = dict(table) | {name: value for name, (_, value) in self.settings.items()}
+        settings["min_size"] = min(settings["min_size"], settings["capacity"])
+        if settings["samples_per_insert"] is None:
+            settings["tolerance"] = None
+        return changed(table, settings)
 
     def altered(self, settings: Mapping[str, Any], stamp: int) -> "Entry":
         return self.but(settings=self.settings | {n: (stamp, each) for n, each in settings.items()})
@@ -90,6 +101,10 @@ class Catalogue(_Model):
         text = json.dumps(shared, sort_keys=True).encode()
         return hashlib.sha256(text).digest()[:16] if self.entries or self.tasks else b""
 
+    @functools.cached_property
+    def text(self) -> str:
+        return self.model_dump_json(exclude_defaults=True)
+
     def entry(self, name: str) -> Entry:
         return self.entries.get(name) or Entry()
 
@@ -117,14 +132,7 @@ class Catalogue(_Model):
         for name in {**configured, **self.entries}:
             entry = self.entry(name)
             if not entry.dropped and (table := entry.table or configured.get(name)):
-                settings = {setting: value for setting, (_, value) in entry.settings.items()}
-                try:
-                    found[name] = changed(table, settings) if settings else table
-                except InvalidInputError as error:
-                    raise InvalidInputError(
-                        f"{error}. These were set while it ran, and stand unless the config "
-                        f"changes them: {settings}"
-                    ) from None
+                found[name] = entry.applied_to(table)
         return found
 
 
@@ -150,18 +158,25 @@ class Saved(_Model):
 def _taken(entry: Entry, before: Table | None, table: Table, stamp: int) -> Entry:
     if entry.dropped:  # Every shard must come to the same id, whenever it starts.
         return entry if before else Entry(id=entry.epoch + 1, epoch=entry.epoch + 1)
-    if (earlier := before or entry.table) is None:
+    if before is None and entry.table is None:
         return entry
+    # Where the config gains a table that was created live, what it leaves at a default stands.
+    earlier = before or Table(table.name)
     settings = {name: value for name, value in table if value != getattr(earlier, name)}
+    kind = (entry.table or earlier).kind
     if entry.table is not None:
         entry = entry.but(table=entry.table.model_copy(update=settings))
-    if not can_become(earlier.kind, table.kind):  # Running shards could not follow.
+    if not can_become(kind, settings.get("kind", kind)):  # Running shards could not follow.
         return entry.but(settings={})
-    return entry.altered({n: each for n, each in settings.items() if n in ALTERABLE}, stamp)
+    # In a rolling restart only the first shard takes it, or the later ones would undo an alter.
+    known = {name: value for name, (_, value) in entry.taken.items()}
+    news = {n: v for n, v in settings.items() if n in ALTERABLE and (n, v) not in known.items()}
+    taken = entry.taken | {name: (stamp, value) for name, value in news.items()}
+    return entry.altered(news, stamp).but(taken=taken)
 
 
-def _by_stamp(setting: tuple[int, Any]) -> tuple[int, str]:
-    return setting[0], json.dumps(setting[1])
+def _later(one: tuple[int, Any], other: tuple[int, Any]) -> tuple[int, Any]:
+    return max(one, other, key=lambda setting: (setting[0], json.dumps(setting[1])))
 
 
 def _union(ours: Mapping[Any, T], theirs: Mapping[Any, T], merge: Callable[[T, T], T]) -> Any:

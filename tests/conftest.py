@@ -106,17 +106,17 @@ def servers(tmp_path_factory):
 
 @pytest.fixture
 def server(servers, layout):
-    return servers.get(layout)[0]
+    """The tables that the test makes are dropped once its clients have closed."""
+    server, admin = servers.get(layout)
+    before = set(admin.tables())
+    yield server
+    for name in set(admin.tables()) - before:
+        admin.drop(name)
 
 
 @pytest.fixture
-def admin(servers, layout):
-    """It drops the tables that the test has made."""
-    admin = servers.get(layout)[1]
-    before = set(admin.tables())
-    yield admin
-    for name in set(admin.tables()) - before:
-        admin.drop(name)
+def admin(servers, layout, server):
+    return servers.get(layout)[1]
 
 
 @pytest.fixture
@@ -126,12 +126,12 @@ def table(admin, request):
 
 
 @pytest.fixture
-def actor(server, admin):  # which closes first, while its tables are still there
+def actor(server):
     with Actor(server.address) as actor:
         yield actor
 
 
 @pytest.fixture
-def learner(server, admin):
+def learner(server):
     with Learner(server.address, seed=DRAW_SEED) as learner:
         yield learner

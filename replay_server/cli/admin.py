@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from replay_client import Admin, InvalidInputError, ReplayError
-from replay_client.reading import list_checkpoints
+from replay_client.reading import checkpoint_parts, list_checkpoints
 from replay_server.cli.connection import connect, connects
 from replay_server.cli.signals import stop_on_signals
 from replay_server.tools.terminal import printable, say
@@ -61,7 +61,8 @@ def checkpoint(
         if name is None:
             return _print_checkpoints(admin)
         if remove:
-            confirm(f"this removes the checkpoint {name!r}", yes)
+            if name in checkpoint_parts(admin):
+                confirm(f"this removes the checkpoint {name!r}", yes)
             with working(f"Removing {name!r}"):
                 admin.remove_checkpoint(name)
             return say(f"Removed the checkpoint {name!r}")

@@ -79,7 +79,8 @@ def _evicts(info: TableInfo, settings: dict[str, Any]) -> bool:
         return False
     count = len(info.shards)  # Each shard gets an equal share.
     return any(
-        (capacity and shard.size > -(-capacity // count))
+        # Deleted steps may still have their slots.
+        (capacity and min(shard.size + shard.deleted, shard.capacity) > -(-capacity // count))
         or (max_bytes and shard.bytes > max_bytes // count)
         for shard in info.shards
     )

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from replay_common import limits
-from replay_common.errors import InvalidInputError
+from replay_common.errors import InvalidInputError, ReplayError
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.tensors import read_vector
 from replay_server.rpc.gossip import Gossip
@@ -34,6 +34,10 @@ class AdminHandlers:
             behind[tables.config.index] = f"can't apply the change yet: {tables.trouble}"
         peers, task = tables.config.peers, tables.catalogue.tasks.get(id)
         warnings = [f"shard {n} at {peers[n]} {why}" for n, why in sorted(behind.items())]
+        if len(behind) == len(peers):
+            raise ReplayError(
+                f"the change is saved, and will be applied when it can: {warnings[0]}"
+            )
         return pb.ChangeResponse(
             deleted=sum(task.deleted.values()) if task else 0,
             warnings=map(shortened, request.warnings + warnings),
@@ -52,7 +56,9 @@ class AdminHandlers:
         return pb.ListCheckpointsResponse(parts=[_message(*each) for each in parts.items()])
 
 
-def _message(name: str, part: Part) -> pb.Checkpoint:
+def _message(name: str, part: Part | None) -> pb.Checkpoint:
+    if part is None:
+        return pb.Checkpoint(name=name)
     return pb.Checkpoint(name=name, id=part.id, time=part.time, bytes=sum(part.files.values()))
 
 

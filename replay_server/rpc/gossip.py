@@ -93,7 +93,7 @@ class Gossip:
         async def tell_of_change(index: int) -> str:
             timeouts = 0 if index in self._silent else _SPREAD_TIMEOUTS  # that it may yet cause
             while True:
-                self._digests.pop(index, None)
+                self._digests[index] = b""
                 if (news := await self._swap_anew(index)) and not news.busy:
                     return news.trouble and f"can't apply the change yet: {news.trouble}"
                 timeouts -= news is None
@@ -136,11 +136,12 @@ class Gossip:
         return {name: each for name, each in served if isinstance(each, ServedTable)}
 
     def _news(self, their_digest: bytes | None) -> pb.News:
+        """The catalogue can be large, so it goes only to a shard that is known to have another."""
         tables, catalogue = self._tables, self._tables.catalogue
         news = pb.News(cluster=self._config.cluster, timeline=catalogue.timeline)
         news.digest, news.busy, news.trouble = catalogue.digest, tables.is_busy, tables.trouble
-        if catalogue.digest not in (b"", their_digest):
-            news.catalogue = catalogue.model_dump_json(exclude_defaults=True)
+        if their_digest is not None and catalogue.digest not in (b"", their_digest):
+            news.catalogue = catalogue.text
         for name, table in self._drawn().items():
             tell(table, news.tables[name])
         return news
@@ -222,6 +223,7 @@ class Gossip:
             answer: pb.News = await gossip(request, timeout=_CALL_TIMEOUT, metadata=metadata)
             await self._hear(index, answer)
         except grpc.aio.AioRpcError as error:
+            self._digests.pop(index, None)
             is_silent = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
             (self._silent.add if is_silent else self._silent.discard)(index)
             self._note_failure(index, error)

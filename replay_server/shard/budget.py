@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Collection, Iterator
 
+from replay_common.errors import InvalidInputError
 from replay_common.limits import MIB, within
 from replay_common.settings import TableSpec
 from replay_server.config import ShardConfig, Table, spec_of
@@ -53,6 +54,20 @@ class Budget:
         self._sharing = {
             t: size for t, size in self._sharing.items() if t.spec.name not in self._own
         }
+
+    def check_plan(self, tables: Collection[Table], name: str) -> "Budget":
+        """Refuses a change to the table of this name that would make another evict."""
+        planned = Budget(self._config, tables)
+        sharing = [each for each in self._watchers if each.spec.name not in planned._own]
+        others = [each for each in sharing if each.spec.name != name]
+        if others and planned._shared < min(sum(each.footprint for each in sharing), self._shared):
+            largest = max(others, key=lambda each: each.footprint)
+            raise InvalidInputError(
+                f"that max_bytes would leave the tables without one {planned._shared:,} bytes on "
+                f"each shard, and so evict from {largest.spec.name!r}, which takes "
+                f"{largest.footprint:,}. Give {name!r} less, or first give that table a max_bytes"
+            )
+        return planned
 
     def forget(self, part: Stored) -> None:
         self._warned.discard(part.spec.name)

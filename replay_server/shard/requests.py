@@ -15,7 +15,6 @@ from replay_common.settings import table_named
 from replay_server.catalogue import Catalogue, Entry, Task
 from replay_server.config import ALTERABLE, Table, changed, check_storage, check_table
 from replay_server.core.kinds import can_become
-from replay_server.shard.budget import Budget
 from replay_server.shard.tables import Tables
 from replay_server.storage.checkpoints import folder_name
 
@@ -55,6 +54,7 @@ class Create(TableRequest):
             limits.within("tables", len(existing) + 1, limits.MAX_TABLES)
             check_table(table, len(tables.config.peers))
             check_storage(table, tables.config.data_dir)
+            tables.budget.check_plan([*existing.values(), table], self.name)
             return Entry(id=stamp, epoch=stamp, decider=tables.config.index, table=table)
         if not self.exist_ok:
             raise InvalidInputError(
@@ -86,7 +86,7 @@ class Alter(TableRequest):
                 f"{', '.join(ALTERABLE)}"
             )
         check_table(after, len(tables.config.peers))
-        budget = Budget(tables.config, (described | {self.name: after}).values())
+        budget = tables.budget.check_plan((described | {self.name: after}).values(), self.name)
         with contextlib.suppress(KeyError):  # if the shard could not open it
             tables.served[self.name].check(spec := tables.spec(after), budget.max_bytes(spec))
         return entry.altered(after.model_dump(include=settings.keys() & ALTERABLE), stamp)

@@ -158,13 +158,20 @@ class Tables:
 
         tables = self.described()
         self.budget.plan(tables.values())
-        for name, served in self.served.items():
-            await self._alter(served, self.spec(tables[name]))
-        if new := [table for name, table in tables.items() if name not in self.served]:
-            await self._open(new)
-            await self._clear()
+        failures = []  # One table's must not hold up the others.
+        for name, table in tables.items():
+            try:
+                if name in self.served:
+                    await self._alter(self.served[name], self.spec(table))
+                else:
+                    await self._open([table])
+                    await self._clear()
+            except ReplayError as error:
+                failures.append(error)
         for id, task in self._tasks_left():
             await self._finish(id, await self._delete(task))
+        if failures:
+            raise failures[0]
 
     async def _open(self, tables: list[Table]) -> None:
         parts = [self._new_part(table) for table in tables]

@@ -76,13 +76,14 @@ class Checkpoints:
     def folder(self, name: str) -> Path:
         return labels.shard_folder(self.root / folder_name(name), self._index)
 
-    def parts(self) -> dict[str, Part]:
-        found = {}
-        for path in self.root.glob(f"*/{self.shard_folder.name}/{MANIFEST}"):
-            name = urllib.parse.unquote(path.parents[1].name)
-            with contextlib.suppress(OSError, ValueError):  # it is being copied in, or removed
-                if self.folder(name) == path.parent:
-                    found[name] = Part.model_validate_json(path.read_bytes())
+    def parts(self) -> dict[str, Part | None]:
+        """None for one that is incomplete."""
+        found: dict[str, Part | None] = {}
+        for path in self.root.glob(f"*/{self.shard_folder.name}"):
+            with contextlib.suppress(OSError, ValueError):
+                if self.folder(name := urllib.parse.unquote(path.parent.name)) == path:
+                    found[name] = None
+                    found[name] = read_part(path)
         return found
 
     def check_free(self, name: str) -> None:

@@ -46,7 +46,7 @@ class NoDirectory:
 
     @property
     def checkpoints(self) -> Checkpoints:
-        raise InvalidInputError("checkpoints need a server with a data_dir (--data-dir)")
+        raise _no_checkpoints()
 
     def load(self) -> Saved | None:
         """None if the shard has never started."""
@@ -72,21 +72,7 @@ class NoDirectory:
         self, name: str, id: str, logs: Mapping[tuple[str, int], ChangeLog], saved: Saved
     ) -> Part:
         """`logs` are by each table's name and id."""
-        checkpoints, config = self.checkpoints, self._config
-        with checkpoints.saving(name, id) as folder:
-            names = [labels.table_folder(*table) for table in logs]
-            for table, changes in zip(names, logs.values(), strict=True):
-                assert isinstance(changes, DiskLog)
-                await changes.save_to(folder / table)
-
-            def finish() -> Part:
-                write_catalogue(folder, saved)
-                labels.write_label(folder, config.index, len(config.peers), names)
-                if (weights := checkpoints.shard_folder / WEIGHTS).exists():
-                    link(weights, folder / WEIGHTS)
-                return checkpoints.seal(folder, id)
-
-            return await asyncio.to_thread(finish)
+        raise _no_checkpoints()
 
 
 class Directory(NoDirectory):
@@ -172,6 +158,25 @@ class Directory(NoDirectory):
                 await self._empty_trash()
             await self._label(self._known - {path.name})
 
+    async def save_checkpoint(
+        self, name: str, id: str, logs: Mapping[tuple[str, int], ChangeLog], saved: Saved
+    ) -> Part:
+        checkpoints, config = self.checkpoints, self._config
+        with checkpoints.saving(name, id) as folder:
+            names = [labels.table_folder(*table) for table in logs]
+            for table, changes in zip(names, logs.values(), strict=True):
+                assert isinstance(changes, DiskLog)
+                await changes.save_to(folder / table)
+
+            def finish() -> Part:
+                write_catalogue(folder, saved)
+                labels.write_label(folder, config.index, len(config.peers), names)
+                if (weights := checkpoints.shard_folder / WEIGHTS).exists():
+                    link(weights, folder / WEIGHTS)
+                return checkpoints.seal(folder, id)
+
+            return await asyncio.to_thread(finish)
+
     async def _empty_trash(self) -> None:
         for path in list(self._folder.glob(f"{_TRASH}table-*")):
             await asyncio.to_thread(shutil.rmtree, path, ignore_errors=True)
@@ -193,6 +198,10 @@ def open_directory(config: ShardConfig, keep: Callable[[str], None]) -> Iterator
             claim = labels.claimed(config.data_dir, config.index, len(config.peers))
             directory = Directory(config, stack.enter_context(claim))
         yield directory
+
+
+def _no_checkpoints() -> InvalidInputError:
+    return InvalidInputError("checkpoints need a server with a data_dir (--data-dir)")
 
 
 def _begin_keys(table: TableShard | Queue) -> None:

@@ -33,14 +33,10 @@ def go_back(
     If it is interrupted, `check_not_going_back` refuses, and another call finishes the work.
     """
     with labels.explained(root), contextlib.ExitStack() as stack:
-        restored = {index: _restored(root, index) for index in indexes}
-        source = _find(root, given)
-        if source is None and all(each.get("given") == given for each in restored.values()):
-            return _went_back_already(root, given)  # and the checkpoint was removed since
-        if source is None:
-            raise _not_found(root, given, Checkpoints(root, min(indexes), shards))
-        id = checked_id(source, indexes, shards)
-        due = [index for index in indexes if restored[index].get("id") != id]
+        # Judged by the name, which a later checkpoint may have by now.
+        due = [index for index in indexes if _restored(root, index) != given]
+        source = _find(root, given, Checkpoints(root, min(indexes), shards)) if due else root
+        id = checked_id(source, indexes, shards) if due else ""
         labels.checked_labels(root, shards)
         for index in due:
             (folder := labels.shard_folder(root, index)).mkdir(parents=True, exist_ok=True)
@@ -48,8 +44,10 @@ def go_back(
         for index in due:  # All are copied first: if that fails, nothing has changed.
             log.info("shard %d: copying its part of %s", index, source)
             stack.callback(shutil.rmtree, staged := _staged(root, index), ignore_errors=True)
-            _copy(labels.shard_folder(source, index), staged, id, configured)
-            _write(staged / RESTORED, json.dumps({"id": id, "given": given}))
+            _copy(
+                labels.shard_folder(source, index), staged, _timeline(root, index, id), configured
+            )
+            _write(staged / RESTORED, json.dumps(given))
         for index in due:
             _write(_note(root, index), json.dumps(given))
         for index in due:
@@ -59,7 +57,12 @@ def go_back(
         for index in indexes:
             _note(root, index).unlink(missing_ok=True)
         if not due:
-            _went_back_already(root, given)
+            log.warning(
+                "%s was restored from %r already, and goes on from where it stopped. To go back "
+                "again, first start it once without restore",
+                root,
+                given,
+            )
 
 
 def check_not_going_back(root: Path, indexes: Collection[int]) -> None:
@@ -97,28 +100,24 @@ def checked_id(source: Path, indexes: Collection[int], shards: int) -> str:
     return ids.pop()
 
 
-def _find(root: Path, given: str) -> Path | None:
+def _find(root: Path, given: str, checkpoints: Checkpoints) -> Path:
     with contextlib.suppress(InvalidInputError, UnicodeError):  # Not every path could be a name.
-        if (named := root / "checkpoints" / folder_name(given)).is_dir():
+        if (named := checkpoints.root / folder_name(given)).is_dir():
             return named
     path = Path(os.path.expanduser(given))  # noqa: PTH111 (never raises)
-    return path.resolve() if os.path.isdir(path) else None  # noqa: PTH112 (nor does this)
-
-
-def _not_found(root: Path, given: str, checkpoints: Checkpoints) -> InvalidInputError:
+    if os.path.isdir(path):  # noqa: PTH112 (nor does this)
+        return path.resolve()
     known = ", ".join(map(repr, sorted(checkpoints.parts())))[:2000] or "none"
-    return InvalidInputError(
+    raise InvalidInputError(
         f"restore: {given!r} is neither a folder nor a checkpoint in {root}, which has {known}"
     )
 
 
-def _went_back_already(root: Path, given: str) -> None:
-    log.warning(
-        "%s was restored from %r already, and goes on from where it stopped. To go back again, "
-        "first start it once without restore",
-        root,
-        given,
-    )
+def _timeline(root: Path, index: int, id: str) -> str:
+    """It differs from the shard's present one, even if that began at the same checkpoint."""
+    saved = read_catalogue(labels.shard_folder(root, index), salvage=True) or Saved()
+    present = saved.catalogue.timeline
+    return f"{present}+" if present.startswith(id) else id
 
 
 def _staged(root: Path, index: int) -> Path:
@@ -130,9 +129,10 @@ def _note(root: Path, index: int) -> Path:
     return root / f"restoring-{index}"
 
 
-def _restored(root: Path, index: int) -> dict[str, str]:
+def _restored(root: Path, index: int) -> str | None:
+    """The restore that the shard's last start was given."""
     path = labels.shard_folder(root, index) / RESTORED
-    return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    return str(json.loads(path.read_bytes())) if path.exists() else None
 
 
 def _write(path: Path, text: str) -> None:
@@ -141,7 +141,7 @@ def _write(path: Path, text: str) -> None:
     sync_path(path.parent)
 
 
-def _copy(part: Path, target: Path, id: str, configured: Collection[str]) -> None:
+def _copy(part: Path, target: Path, timeline: str, configured: Collection[str]) -> None:
     shutil.rmtree(target, ignore_errors=True)
     target.mkdir()
     for folder in part.glob("table-*"):
@@ -154,7 +154,7 @@ def _copy(part: Path, target: Path, id: str, configured: Collection[str]) -> Non
     saved = read_catalogue(part) or Saved()
     # The checkpoints have changed since, so what was left to do about them no longer holds.
     tasks = {n: task for n, task in saved.catalogue.tasks.items() if task.kind == "delete"}
-    catalogue = saved.catalogue.but(timeline=id, tasks=tasks)
+    catalogue = saved.catalogue.but(timeline=timeline, tasks=tasks)
     for name, table in saved.configured.items():  # Every table comes back, whatever the config.
         entry = catalogue.entry(name)
         is_saved = (part / labels.table_folder(name, entry.id)).exists()

@@ -4,7 +4,7 @@ import functools
 import random
 
 from replay_server import Table
-from replay_server.catalogue import Catalogue, Entry, Task
+from replay_server.catalogue import Catalogue, Entry, Saved, Task
 from tests.support import SEED
 
 
@@ -49,3 +49,25 @@ def test_a_task_is_remembered_until_every_shard_has_done_it():
     for id in range(2, 200):
         catalogue = catalogue.with_task(id, Task(stamp=id))
     assert list(catalogue.tasks) == [1, *range(136, 200)]
+
+
+def capacity(saved):
+    return saved.catalogue.tables(saved.configured)["t"].capacity
+
+
+def test_a_rolling_restart_takes_a_changed_setting_once():
+    first = second = Saved().started_with([Table("t", capacity=100)], 1)
+    first = first.started_with([Table("t", capacity=200)], 2)
+    assert capacity(first) == 200
+    altered = first.catalogue.entry("t").altered({"capacity": 5000}, 3)
+    second = second.but(catalogue=first.catalogue.with_entry("t", altered))
+    assert capacity(second := second.started_with([Table("t", capacity=200)], 4)) == 5000
+    assert capacity(second.started_with([Table("t", capacity=100)], 5)) == 100
+
+
+def test_a_config_that_gains_a_live_table_changes_only_what_it_says():
+    live = Entry(id=1, epoch=1, table=Table("t", "prioritized", 2_000_000, alpha=1))
+    saved = Saved(catalogue=Catalogue().with_entry("t", live))
+    saved = saved.started_with([Table("t", storage="disk", min_size=9)], 2)
+    wanted = Table("t", "prioritized", 2_000_000, alpha=1, storage="disk", min_size=9)
+    assert dict(saved.catalogue.tables(saved.configured)["t"]) == dict(wanted)

@@ -19,6 +19,7 @@ from replay_client import (
 from replay_client.reading import read_pages
 from replay_server import Server, Table
 from replay_server.storage import going_back
+from replay_server.storage.catalogue import read_catalogue
 from tests.admin.test_tables import counters, fill
 from tests.server.storage import format_1
 from tests.server.storage.inline import files
@@ -76,6 +77,10 @@ def test_a_restore_goes_back_once_and_keeps_what_it_replaces(data_dir, caplog):
     with running(data_dir, restore="first") as (server, admin, actor, learner):
         assert_is_first(server, admin, actor, learner)
         assert admin.checkpoints() == ["first", "before-first"]
+        assert files(data_dir / "checkpoints" / "first") == source
+        admin.remove_checkpoint("first")
+        admin.checkpoint("first")  # Another of that name is no reason to go back again.
+        source = files(data_dir / "checkpoints" / "first")
         fill(actor, "t", [50])
     with running(data_dir, restore="first") as (server, *_):
         assert stored_items(server.addresses, "t") == [0, 1, 2, 3, 50]
@@ -86,6 +91,7 @@ def test_a_restore_goes_back_once_and_keeps_what_it_replaces(data_dir, caplog):
     assert files(data_dir / "checkpoints" / "first") == source
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_checkpoint_brings_every_table_to_another_server(saved, tmp_path):
     backup = shutil.copytree(saved / "checkpoints" / "first", tmp_path / "backup")
     with running(tmp_path / "new", tables=[], restore=backup) as clients:
@@ -110,6 +116,15 @@ def test_an_incomplete_checkpoint_is_refused(data_dir, harm, facts):
     assert files(data_dir) == before
 
 
+def test_going_back_to_the_same_checkpoint_again_begins_another_timeline(data_dir):
+    timelines = set()
+    for _ in range(2):
+        going_back.check_not_going_back(data_dir, range(2))
+        going_back.go_back(data_dir, "first", range(2), 2, [])
+        timelines |= {read_catalogue(each).catalogue.timeline for each in data_dir.glob("shard-*")}
+    assert len(timelines) == 2
+
+
 def test_a_restore_that_cannot_be_is_refused(data_dir, tmp_path):
     first, before = data_dir / "checkpoints" / "first", files(data_dir)
     for settings, facts in [
@@ -123,6 +138,7 @@ def test_a_restore_that_cannot_be_is_refused(data_dir, tmp_path):
     assert files(data_dir) == before
 
 
+@pytest.mark.slow
 def test_a_restore_can_be_interrupted_at_any_step(saved, tmp_path):
     def comparable(folder):
         return {name: data for name, data in files(folder).items() if "checkpoint.json" not in name}
@@ -153,6 +169,7 @@ def test_a_restore_can_be_interrupted_at_any_step(saved, tmp_path):
     assert outcomes == {"untouched", "told"}
 
 
+@pytest.mark.slow
 def test_names_are_text_and_stay_inside(tmp_path):
     names = ["../../outside", str(tmp_path / "absolute"), "..", ".unfinished", "步 1%2F", "a\0\n"]
     with running(data_dir := tmp_path / "deep" / "data", TABLES[:1], 1) as (_, admin, actor, _):
@@ -163,6 +180,8 @@ def test_names_are_text_and_stay_inside(tmp_path):
         for name, fact in (names[0], "already"), ("x" * 201, "200 bytes"), ("", "name"):
             with raises_naming(InvalidInputError, fact):
                 admin.checkpoint(name)
+        next(data_dir.glob("checkpoints/%2Eunfinished/*/table-*/snapshot")).unlink()
+        assert ".unfinished" not in admin.checkpoints()
         for name in names[1:]:
             admin.remove_checkpoint(name)
         with raises_naming(InvalidInputError, "no checkpoint", "outside"):
@@ -179,6 +198,7 @@ def room(folder):
     return sum({each.st_ino: each.st_size for each in stats}.values())
 
 
+@pytest.mark.slow
 def test_a_checkpoint_takes_room_only_for_what_the_table_has_lost(tmp_path):
     items = np.random.default_rng(0).integers(256, size=(100, 50_000), dtype=np.uint8)
     with running(tmp_path, [Table("t", capacity=100)], 1) as (_, admin, actor, _):

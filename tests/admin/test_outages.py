@@ -20,7 +20,8 @@ def folders(data_dir, name):
     return list(data_dir.glob(f"shard-*/*table-{name}-*"))
 
 
-@pytest.mark.parametrize("down", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("down", [0, 2])
 def test_a_shard_that_was_down_comes_back_changed(tmp_path, caplog, down):
     with Shards(TABLES, 3, tmp_path) as shards, Admin(shards.addresses) as admin:
         with Actor(shards.addresses) as actor, Learner(shards.addresses) as learner:
@@ -74,7 +75,7 @@ def test_changes_that_shards_made_apart_are_all_kept(tmp_path):
         shards.kill(0)
         with Admin(shards.addresses[1]) as admin:
             admin.clear("cleared")
-            admin.alter("cleared", min_size=7)
+            admin.alter("cleared", min_size=70)
         shards.kill(1)
         shards.start(0)
         with Admin(shards.addresses[0]) as admin:
@@ -85,7 +86,7 @@ def test_changes_that_shards_made_apart_are_all_kept(tmp_path):
             with Admin(address) as admin:
                 eventually(lambda admin=admin: not counters(admin, "cleared"))
                 spec = table_spec(admin, "cleared")
-            assert (spec.min_size, spec.capacity) == (7, 50)
+            assert (spec.min_size, spec.capacity) == (50, 50)  # since 70 could never be reached
 
 
 def test_a_lone_shard_without_a_data_dir_keeps_its_tables_through_a_crash():
@@ -99,6 +100,7 @@ def test_a_lone_shard_without_a_data_dir_keeps_its_tables_through_a_crash():
         assert (admin.tables(), admin.info("new").capacity) == (["new"], 7)
 
 
+@pytest.mark.slow
 def test_what_was_set_live_stands_unless_the_config_changes_it(tmp_path):
     def start(*tables):
         with Server(tables, data_dir=tmp_path) as server, Admin(server.address) as admin:
@@ -120,6 +122,7 @@ def test_what_was_set_live_stands_unless_the_config_changes_it(tmp_path):
     assert start(first, gone) == {"t": (100, 1, 3), "live": (9, 0.6, 3), "gone": (10**6, 0.6, 0)}
 
 
+@pytest.mark.slow
 def test_a_restart_takes_another_kind_and_alpha(tmp_path):
     def chances(table, items=(), priorities=None):
         with Server([table], data_dir=tmp_path) as server, Learner(server.address) as learner:
@@ -134,6 +137,7 @@ def test_a_restart_takes_another_kind_and_alpha(tmp_path):
     assert chances(Table("t", "prioritized", alpha=1, epsilon=0)) == pytest.approx([0.1, 0.9])
 
 
+@pytest.mark.slow
 def test_a_change_that_cannot_be_saved_is_not_made(tmp_path):
     with Shards(TABLES, 1, tmp_path) as shards, Admin(shards.addresses) as admin:
         with Actor(shards.addresses) as actor:
@@ -156,8 +160,13 @@ def test_a_lost_catalogue_stops_the_start(tmp_path, harm):
     assert folders(tmp_path, "live")
 
 
-def test_a_config_that_contradicts_a_live_setting_is_refused(tmp_path):
-    with Server([Table("t")], data_dir=tmp_path) as server, Admin(server.address) as admin:
-        admin.alter("t", min_size=500)
-    with raises_naming(InvalidInputError, "min_size", "capacity", "while it ran"):
-        Server([Table("t", capacity=100)], data_dir=tmp_path)
+def test_a_new_table_takes_no_memory_that_another_is_using():
+    with Shards([Table("t")], 1, memory=132 << 20) as shards, Admin(shards.addresses) as admin:
+        with Actor(shards.addresses) as actor:
+            fill(actor, "t", np.zeros((10_000, 100)))
+        with raises_naming(InvalidInputError, "evict", "'t'", "max_bytes"):
+            admin.create("greedy", max_bytes="1GB")
+        admin.create("modest", max_bytes="5MB")
+        with raises_naming(InvalidInputError, "evict", "'t'"):
+            admin.alter("modest", max_bytes="1GB")
+        assert admin.info("t").size == 10_000

@@ -1,5 +1,6 @@
 """Creating, altering, clearing and dropping tables, under clients that go on running."""
 
+import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,12 @@ from replay_client import (
     Sequences,
     Transitions,
 )
+from replay_client.transport.grpc import GrpcConnection
+from replay_common.connection import Access
+from replay_common.fields import Field
+from replay_common.schema import Schema
+from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.schemas import write_schema
 from tests.support import (
     KINDS,
     PATIENCE,
@@ -48,6 +55,14 @@ def test_running_clients_use_a_new_table_at_once(admin, actor, learner):
     fill(actor, "new", range(3), [1, 2, 5])
     assert keys_and_chances(learner, "new", 3)[1] == pytest.approx([1 / 8, 2 / 8, 5 / 8])
     assert (learner.info("new").kind, learner.info("new").capacity) == ("prioritized", 30)
+
+
+def test_an_alter_is_judged_by_a_schema_that_only_one_shard_has(admin, table, server):
+    schema = write_schema(Schema({"item": Field("item", "uint8", (1000,))}))
+    with contextlib.closing(GrpcConnection(server.addresses[2], Access(None, None, 9))) as shard:
+        shard.call("Declare", pb.DeclareRequest(table=table, proposal=schema)).result()
+    with raises_naming(InvalidInputError, "one step", "max_bytes"):
+        admin.alter(table, max_bytes=300)
 
 
 def test_a_name_is_taken_once(admin, table, actor, caplog):
