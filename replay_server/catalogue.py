@@ -55,7 +55,7 @@ class Entry(_Model):
         )
 
     def applied_to(self, table: Table) -> Table:
-        """Settings that were each sound may clash once merged. Then the one that holds steps wins."""
+        """Settings that were each sound may clash once merged. Then the lesser one yields."""
         if not self.settings:
             return table
         settings = dict(table) | {name: value for name, (_, value) in self.settings.items()}

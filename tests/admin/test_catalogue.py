@@ -61,7 +61,8 @@ def test_a_rolling_restart_takes_a_changed_setting_once():
     assert capacity(first) == 200
     altered = first.catalogue.entry("t").altered({"capacity": 5000}, 3)
     second = second.but(catalogue=first.catalogue.with_entry("t", altered))
-    assert capacity(second := second.started_with([Table("t", capacity=200)], 4)) == 5000
+    second = second.started_with([Table("t", capacity=200)], 4)
+    assert capacity(second) == 5000
     assert capacity(second.started_with([Table("t", capacity=100)], 5)) == 100
 
 

@@ -265,12 +265,16 @@ def test_a_client_cannot_pass_for_a_shard(server, table, actor, learner):
     with calls(server.address) as methods:
         lies = pb.News.Table(highest_priority=1e9, inserted=[2**62] * 3, sampled=[0] * 3)
         cluster = methods["Describe"](b"").cluster
+        asked = pb.News(cluster=cluster, sender=1).SerializeToString()
+        lies.epoch = methods["Gossip"](asked).tables[table].epoch
         news = pb.News(cluster=cluster, tables={table: lies}, sender=1, password=b"mine")
         heard = methods["Gossip"](news.SerializeToString())
     assert not heard.password
     zeros = {"inserted": [0] * 3, "sampled": [0] * 3}
     ratio = {"samples_per_insert": 1, "min_size": 1, **zeros}
-    assert heard.tables[table] == pb.News.Table(highest_priority=1, ratio=ratio, **zeros)
+    assert heard.tables[table] == pb.News.Table(
+        highest_priority=1, ratio=ratio, epoch=lies.epoch, **zeros
+    )
     actor.insert_batch(table, np.arange(3))
     actor.flush(PATIENCE)
     assert learner.sample(table, 9).probabilities == pytest.approx(1 / 3)

@@ -24,7 +24,7 @@ from replay_server.storage.files import read_records
 from replay_server.storage.queue.changes import CHANGES
 from tests.server.queue.damaged import reopen
 from tests.server.queue.rows import values_of
-from tests.server.storage import format_1, format_2, queue_2, written_2
+from tests.server.storage import format_1, format_2, format_3, queue_2, written_2
 from tests.server.storage.inline import serve
 from tests.support import KINDS, assert_identical
 
@@ -148,6 +148,28 @@ def test_a_queue_opens_whole(tmp_path):
     counters, size, _, ended = held["counters"]
     assert (counters["inserted"], counters["dropped"], size, ended) == (11, 2, 10, True)
     assert held["senders"] == ({7: 7}, [], {8: 3})
+
+
+@pytest.mark.parametrize(
+    ("restore", "chances", "work"),
+    [
+        (None, {12: 0.05, 13: 0.05, 18: 0.9}, [11, 12, 13]),
+        pytest.param(
+            "first", dict.fromkeys([11, 12, 13], 1 / 3), [10, 11, 12, 13], marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_an_admins_changes_and_a_disk_table_open_whole(tmp_path, restore, chances, work):
+    data_dir = shutil.copytree(STORED / "format-3", tmp_path / "data")
+    server = Server(format_3.TABLES, data_dir=data_dir, restore=restore)
+    with server, Learner(server.address) as learner:
+        assert learner.tables() == ["filed", "work"]
+        batch = learner.sample("filed", 500)
+        assert learner.take("work", 9, at_least=1).data["number"].tolist() == work
+    numbers = batch.data["number"]
+    assert dict(zip(numbers.tolist(), batch.probabilities, strict=True)) == pytest.approx(chances)
+    assert (batch.data["frame"] == numbers[:, None]).all()
+    assert batch.data["text"].tolist() == [f"item {number}" for number in numbers]
 
 
 def test_a_later_format_is_refused_by_number(tmp_path):
