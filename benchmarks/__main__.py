@@ -20,6 +20,7 @@ STUDIES = {
     "durability": "the cost of the journal, waits during snapshots, and the speed of a restore",
     "checkpoints": "the waits of draws during a checkpoint, its room, and the time of changes",
     "disk": "a disk table five times a memory limit, beside TorchRL's LazyMemmapStorage",
+    "large": "large items over each transport, beside np.take and the released commit",
     "growth": "more shards, actors and steps, larger items, and reading while writing",
     "fields": "ragged items, JPEG pictures, and draws of chosen fields",
     "views": "streams, offsets and mixtures beside the nearest other view",
@@ -73,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("the comparison").add_argument
     for flag, names, default in (
         ("workloads", list(WORKLOADS), list(WORKLOADS)),
-        ("contenders", list(LABELS), ["ours", "reverb", "cpprb"]),
+        ("contenders", list(LABELS), ["ours", "remote", "reverb", "cpprb"]),
     ):
         add(
             f"-{flag[0]}",

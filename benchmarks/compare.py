@@ -55,6 +55,7 @@ def compare(
             Entry(who, workload, _table_size(who, workload, steps))
             for who in pythons
             if not (who == "cpprb" and workload.sequences)
+            and not (who == "remote" and workload.job == "memory")
         ]
         if entries:
             print(f"Measuring {name}", file=sys.stderr)

@@ -10,7 +10,7 @@ from benchmarks.meter import Span
 from benchmarks.trial import Entry, Setup
 from benchmarks.worker import Worker
 
-OURS = {"ours": [sys.executable]}
+OURS = {"ours": [sys.executable], "remote": ["env", "REPLAY_TRANSPORT=grpc", sys.executable]}
 
 
 @dataclass(frozen=True)

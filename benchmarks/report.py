@@ -12,6 +12,7 @@ from scripts.released import COMMIT
 
 LABELS = {
     "ours": "replay-server",
+    "remote": "replay-server over gRPC",
     "reverb": "Reverb",
     "cpprb": "cpprb (in-process)",
     "released": f"replay-server at {COMMIT}",
@@ -39,6 +40,10 @@ class Report:
             if "ours" in row:
                 judge = _speed_targets if name in self.speeds else _memory_targets
                 yield from judge(WORKLOADS[name], row)
+            if {"remote", "released"} <= row.keys() and name in self.speeds:
+                ratio, least = row["remote"].rate / row["released"].rate, 1 - LEEWAY
+                what = f"{WORKLOADS[name].title}, over gRPC, against {LABELS['released']}"
+                yield Target(what, _times(ratio), f"at least {_times(least)}", ratio >= least)
 
     def markdown(self) -> str:
         labels = [LABELS[name] for name in self.contenders]

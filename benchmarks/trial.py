@@ -47,7 +47,7 @@ class Trial:
         errors = np.random.default_rng(0).exponential(size=(101, self.workload.batch_size))
         self._priorities = itertools.cycle(errors)
         self._keys_count_steps = (
-            name in ("ours", "released") and entry.options.get("shards", 1) == 1
+            name in ("ours", "remote", "released") and entry.options.get("shards", 1) == 1
         )
         self._written = 0
         self._last_drawn: list[Columns] = []

@@ -6,6 +6,8 @@
 
 `table` is the table's name. Its options come from the `table` marks, the closest winning, and from
 the test's `kind` parameter if it has one. A test that stops or kills shards starts its own.
+
+Clients take the local transport. REPLAY_TRANSPORT=grpc and --in-process give the other two.
 """
 
 import contextlib
@@ -25,7 +27,23 @@ from tests.support import SEED, PeerCluster, forking  # noqa: E402
 DRAW_SEED = 7  # Fixed, since a test of frequencies fails by chance on a few seeds.
 
 
+def pytest_addoption(parser):
+    parser.addoption("--in-process", action="store_true", help="run layout 1 in this process")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.in_process:
+        items[:] = [
+            test
+            for test in items
+            if "servers" in test.fixturenames
+            and test.callspec.params["layout"] == 1
+            and not test.get_closest_marker("sockets")
+        ]
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "sockets: its server must be one that --in-process is not")
     config.addinivalue_line("markers", "table(**options): the options of the test's own table")
     config.addinivalue_line("markers", "layouts(*layouts, slow=[]): shard counts, or 'peers'")
     config.addinivalue_line("markers", "fresh_interpreters: see tests/support/forking.py")
@@ -75,9 +93,9 @@ def table_options(test):
 class Servers(contextlib.ExitStack):
     """Each starts when a test first asks for its layout. Tests make their own tables."""
 
-    def __init__(self, directory):
+    def __init__(self, directory, in_process):
         super().__init__()
-        self._directory, self._running = directory, {}
+        self._directory, self._in_process, self._running = directory, in_process, {}
 
     def get(self, layout):
         """The server, and an admin of it."""
@@ -85,7 +103,7 @@ class Servers(contextlib.ExitStack):
             if layout == "peers":
                 server = PeerCluster({"unused": {}}, self._directory, shards=3)
             else:
-                server = Server([], shards=layout, seed=DRAW_SEED)
+                server = Server([], shards=layout, seed=DRAW_SEED, in_process=self._in_process)
             self.enter_context(server)
             self._running[layout] = server, self.enter_context(Admin(server.address))
         return self._running[layout]
@@ -99,8 +117,8 @@ def _interpreters(request):
 
 
 @pytest.fixture(scope="session")
-def servers(tmp_path_factory):
-    with Servers(tmp_path_factory.mktemp("peers")) as servers:
+def servers(tmp_path_factory, pytestconfig):
+    with Servers(tmp_path_factory.mktemp("peers"), pytestconfig.option.in_process) as servers:
         yield servers
 
 
@@ -123,6 +141,12 @@ def admin(servers, layout, server):
 def table(admin, request):
     admin.create("table0", **table_options(request.node))
     return "table0"
+
+
+@pytest.fixture
+def over_grpc(monkeypatch):
+    """For a test whose streams must go through a proxy, or whose sockets are counted."""
+    monkeypatch.setenv("REPLAY_TRANSPORT", "grpc")
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ def run() -> Iterator[Part]:
         f"while actors write step by step.\n\n{table(header, _reading_while_writing())}"
     )
     yield "### Targets\n"
-    yield [*_targets(by_shards[DRAWS], by_actors), _large_items()]
+    yield list(_targets(by_shards[DRAWS], by_actors))
 
 
 def _targets(by_shards: list[Result], by_actors: dict[int, Span]) -> Iterator[Target]:
@@ -137,38 +137,6 @@ def _item_size(size: int) -> list[list[str]]:
         [f"{size:,}", f"{job}, {count} a call", figure(span.rate * size / 1e6), *_costs(span)]
         for job, span in (("write", writing), ("draw", drawing))
     ]
-
-
-def _large_items() -> Target:
-    rng, capacity, count = np.random.default_rng(0), 2_000, 256
-    items = rng.integers(256, size=(capacity, 100_000), dtype=np.uint8)
-    with (
-        Server([Table(TABLE, capacity=capacity)]) as server,
-        Actor(server.address) as actor,
-        Learner(server.address) as learner,
-    ):
-        for part in np.array_split(np.arange(capacity), 20):
-            actor.insert_batch(TABLE, {"row": part, "bytes": items[part]})
-        actor.flush()
-        batches = iter(learner.batches(TABLE, count))
-        drawn = next(batches).data
-        check_equal(drawn, {"row": drawn["row"], "bytes": items[drawn["row"]]})
-
-        def draw() -> int:
-            return len(next(batches).keys)
-
-        def take() -> int:
-            return len(np.take(items, rng.integers(capacity, size=count), axis=0))
-
-        meter, ratios = Meter(), []
-        for _ in range(ROUNDS):
-            for seconds in (0.25, SECONDS):  # the first uses up what was prefetched
-                drawing = meter.time(draw, learner.flush, seconds)
-            meter.wait_until_idle()
-            ratios.append(drawing.rate / meter.time(take, lambda: None, SECONDS).rate)
-    kept = float(np.median(ratios))
-    what = "Rate of draws of 100 kB items that don't compress, over np.take's"
-    return Target(what, figure(kept), "at least 0.5", kept >= 0.5)
 
 
 def _reading_while_writing() -> Iterator[list[str]]:

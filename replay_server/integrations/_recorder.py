@@ -51,9 +51,11 @@ class Recorder:
         self._seen: list[Array] = []  # the bytes of the last `next_obs`
         self._closed = np.ones(n_envs, bool)  # where the writer needs a reset
         self._awaiting_reset: Array | None = None
+        self._resetting: Array | None = None  # where the next add is a reset, and is left out
         self._warned = False
 
-    def write(self, added: Added, infos: Any, has_truncations: bool) -> None:
+    def write(self, added: Added, infos: Any, has_truncations: bool) -> Array | None:
+        """Returns which rows were stored, unless all were."""
         skips_resets = self._autoreset == "next_step"
         if skips_resets and (key := _same_step_key(infos)):
             raise InvalidInputError(
@@ -82,6 +84,11 @@ class Recorder:
         ended = added.terminated | added.truncated
         self._closed = np.zeros_like(ended) if skips_resets else ended
         self._awaiting_reset = self._closed if may_reset_later and self._closed.any() else None
+        left_out, self._resetting = self._resetting, None
+        stored = None if left_out is None else ~left_out | starting
+        if skips_resets:
+            self._resetting = ended if stored is None else ended & stored
+        return stored
 
     def close(self) -> None:
         """Truncates the open episodes."""

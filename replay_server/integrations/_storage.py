@@ -1,21 +1,26 @@
 """The table behind a drop-in buffer, on a server of the buffer's own or on one that is running."""
 
 import contextlib
+import functools
 import logging
 import multiprocessing.util
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from replay_client import Actor, InvalidInputError, Learner, ReplayError
 from replay_client.reading import read_pages, table_schema, table_spec
+from replay_common.arrays import Array
 from replay_common.kinds import Traits
+from replay_common.nests import leaves
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
 from replay_server import Server, Table
 from replay_server.integrations._blocks import TransitionRows, blocks_of
+from replay_server.integrations._stock import Stock
 
 log = logging.getLogger("replay_server")
 
@@ -32,9 +37,11 @@ class BufferStorage:
         # Scripts seed NumPy's global generator, and expect that to fix their samples.
         seed = int(np.random.randint(2**31 - 1))  # noqa: NPY002
         self._table = table
+        self.stock: Stock | None = None
         with contextlib.ExitStack() as stack:
             if address is None:
-                server = Server([Table(table, capacity=capacity)], seed=seed)
+                server = Server([Table(table, capacity=capacity)], seed=seed, in_process=True)
+                self.stock = Stock(table, capacity, seed, functools.partial(_columns_of, schema))
                 address = stack.enter_context(server).address
             self.learner = stack.enter_context(Learner(address, seed=seed))
             self.actor = stack.enter_context(Actor(address))
@@ -53,6 +60,13 @@ class BufferStorage:
         """All that a one-shard table holds, oldest first."""
         self.actor.flush()
         return blocks_of(read_pages(self.learner, self._table, shard=0))
+
+
+def _columns_of(schema: Schema, data: Any) -> list[Array]:
+    obs = [
+        leaf for name in ("obs", "next_obs") for _, leaf in leaves(schema.parts["obs"], data[name])
+    ]
+    return [*obs, data["action"], data["reward"], data["terminated"]]
 
 
 def _refuse_varying_shapes(spec: TableSpec, schema: Schema | None, ours: Schema) -> None:

@@ -12,6 +12,7 @@ from replay_common import limits
 from replay_common.addresses import parse_addresses
 from replay_common.arrays import Array
 from replay_common.fields import Field
+from replay_common.nests import unflatten
 from replay_common.schema import Schema
 from replay_common.steps import TERMINATED, TRUNCATED
 from replay_server.integrations import _saving, _spaces
@@ -43,8 +44,8 @@ class ReplayBufferSamples(NamedTuple):
 class ReplayBuffer:
     """Takes the arguments of Stable-Baselines3's buffer, and gives the same samples.
 
-    It starts a server of its own at the first `add`, unless `address` names one that has a uniform
-    `table`. Samples are torch tensors on `device`, or NumPy arrays if that is None.
+    It starts a server in this process at the first `add`, unless `address` names one that has a
+    uniform `table`. Samples are torch tensors on `device`, or NumPy arrays if that is None.
     """
 
     def __init__(
@@ -134,11 +135,29 @@ class ReplayBuffer:
                     autoreset="next_step" if self._autoreset == "next_step" else "disabled",
                 )
                 self._recorder = Recorder(writer, self._obs, n_envs, self._autoreset)
-            self._recorder.write(added, infos, has_truncations)
+            self._record(self._recorder, added, infos, has_truncations)
             endings = terminated * TERMINATED | truncated * TRUNCATED
             self._endings[self._adds % self.buffer_size] = endings
             self._adds += 1
             self._copies.clear()
+
+    def _record(self, recorder: Recorder, added: Added, infos: Any, has_truncations: bool) -> None:
+        stock = self._connected().stock
+        try:
+            stored = recorder.write(added, infos, has_truncations)
+            if stock is not None:
+                columns = [
+                    *added.obs,
+                    *added.next_obs,
+                    added.action,
+                    added.reward,
+                    added.terminated,
+                ]
+                stock.add(columns if stored is None else [each[stored] for each in columns])
+        except BaseException:  # after which the table may have a step that the stock lacks
+            if stock is not None:
+                stock.discard()
+            raise
 
     def sample(self, batch_size: int) -> ReplayBufferSamples:
         """Uniformly, with replacement, from a table that has all of this buffer's adds."""
@@ -256,6 +275,18 @@ class ReplayBuffer:
         """NumPy arrays. Each step's reward is `scaled` before any are added up."""
         if self._is_empty():
             raise InvalidInputError("the buffer is empty: add a transition before sampling")
+        if self.n_steps == 1 and (stock := self._connected().stock):
+            count = limits.whole_number("batch_size", batch_size, 1)
+            with self._lock:
+                *obs, action, reward, terminated = stock.take(
+                    count, lambda: self._flushed().learner
+                )
+            leaves = iter(each if each.ndim > 1 else each[:, None] for each in obs)
+            first, last = unflatten(self._obs, leaves), unflatten(self._obs, leaves)
+            dones = terminated[:, None].astype(np.float32)
+            return ReplayBufferSamples(
+                first, action.reshape(count, -1), last, dones, scaled(reward[:, None])
+            )
         # On the buffer's own server, a window longer than its adds would wait for ever.
         length = self.n_steps if self._address else min(self.n_steps, self._adds)
         # Transitions(n_step) would add the rewards up before they could be scaled.

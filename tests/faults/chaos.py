@@ -8,6 +8,7 @@ import collections
 import contextlib
 import itertools
 import json
+import os
 import random
 import subprocess
 import sys
@@ -36,6 +37,7 @@ class Chaos(contextlib.ExitStack):
         super().__init__()
         self._directory, self._seed, self._random = directory, seed, random.Random(seed)
         self._actors, self._hired = [], 0
+        self._transports = transports(seed)
         self._inherited = collections.defaultdict(set)  # the journals that each shard began with
         self.tally = collections.Counter()
 
@@ -121,7 +123,10 @@ class Chaos(contextlib.ExitStack):
 
     def _run(self, module, *args):
         command = [sys.executable, "-m", f"tests.faults.{module}", *map(str, args)]
-        process = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        # The proxies see a local client's calls, but not its streams.
+        variables = os.environ | {"REPLAY_TRANSPORT": next(self._transports)}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        process = subprocess.Popen(command, cwd=ROOT, env=variables, **pipes)
         self.enter_context(process)
         self.callback(process.kill)
         return process
@@ -131,6 +136,11 @@ class Chaos(contextlib.ExitStack):
         saved = self._directory / "data" / "checkpoints" / name
         with Server([], shards=SHARDS, data_dir=self._directory / "back", restore=saved) as server:
             return audit(server.addresses, {int(n): each for n, each in receipts.items()}, None)
+
+
+def transports(seed):
+    """Clients take turns, and the seed says who begins."""
+    return itertools.islice(itertools.cycle(["grpc", "auto"]), seed % 2, None)
 
 
 def finish(client):

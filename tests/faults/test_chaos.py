@@ -11,8 +11,9 @@ from tests.support.shards import Shards
 
 
 @pytest.mark.slow
-def test_nothing_is_lost_doubled_or_torn(tmp_path):
-    with Chaos(tmp_path, seed=1) as chaos:
+@pytest.mark.parametrize("seed", [1, 2])  # which gives each client each transport
+def test_nothing_is_lost_doubled_or_torn(tmp_path, seed):
+    with Chaos(tmp_path, seed) as chaos:
         result = chaos.run(kills=3)
     assert result.passed, result
     assert chaos.tally["batches drawn"] > 0
