@@ -10,8 +10,8 @@ FROM build AS build-demo
 RUN /opt/replay/bin/pip install --no-cache-dir "/src[demo]"
 
 FROM ${BASE} AS runtime
-# A named volume takes over the owner of /data.
-RUN useradd --uid 10001 --no-create-home replay && install -d -o replay -g replay /data
+# A named volume takes over the owner of /data, or of /run/replay, which is for sockets.
+RUN useradd --uid 10001 --no-create-home replay && install -d -o replay -g replay /data /run/replay
 ENV PATH=/opt/replay/bin:$PATH PYTHONUNBUFFERED=1
 USER 10001
 

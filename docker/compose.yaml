@@ -20,7 +20,10 @@ x-client: &client
   environment:
     REPLAY_ADDRESS: server:7531
     REPLAY_TOKEN: *token
+    REPLAY_SOCKET_DIR: /run/replay
     OPENBLAS_NUM_THREADS: "1"  # The network is too small to gain from more.
+  volumes:
+    - sockets:/run/replay  # Without it, steps and batches go over gRPC.
   depends_on:
     server:
       condition: service_healthy
@@ -33,12 +36,14 @@ services:
     command: [serve, --config, /etc/replay/tables.toml]
     environment:
       REPLAY_SHARDS: "2"
+      REPLAY_SOCKET_DIR: /run/replay
       REPLAY_ADMIN_TOKEN: ${REPLAY_ADMIN_TOKEN:-}  # Without one, nobody can change the tables.
       REPLAY_TOKEN: *token
     ports:
       - 127.0.0.1:7531-7532:7531-7532  # One for each shard.
     volumes:
       - ../replay_server/demo/tables.toml:/etc/replay/tables.toml:ro,z
+      - sockets:/run/replay
 
   actor:
     <<: *client
@@ -49,3 +54,6 @@ services:
   learner:
     <<: *client
     command: [python, -m, replay_server.demo.learner]
+
+volumes:
+  sockets:

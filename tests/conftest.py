@@ -144,12 +144,6 @@ def table(admin, request):
 
 
 @pytest.fixture
-def over_grpc(monkeypatch):
-    """For a test whose streams must go through a proxy, or whose sockets are counted."""
-    monkeypatch.setenv("REPLAY_TRANSPORT", "grpc")
-
-
-@pytest.fixture
 def actor(server):
     with Actor(server.address) as actor:
         yield actor

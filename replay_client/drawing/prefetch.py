@@ -66,6 +66,7 @@ class _Fetcher:
 
     def stop(self) -> None:
         self._stopped = True
+        self._ready.clear()  # The collector would be late to free them.
         self._arrived.notify()
         self._taken.notify()
 
@@ -127,12 +128,13 @@ class _Fetcher:
             except Exception as caught:
                 error = caught
             with self._lock:
-                self._ready += batches
+                self._ready += [] if self._stopped else batches
                 self._asked -= asked
                 self._round = self._sampler.round_size(self._longest_round)
                 self._error = error  # a success clears the other thread's error
                 if error is not None:
                     self._threads -= 1
+            del batches  # or they would stay in memory while this thread waits
             self._arrived.notify()
             if error is not None:
                 return

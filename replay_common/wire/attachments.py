@@ -21,11 +21,11 @@ _SIZE_TAG = pb.SampleResponse.ATTACHMENT_SIZE_FIELD_NUMBER << 3 | _FIXED64
 _START = struct.Struct("<BQ")
 
 
-def flat(buffer: bytes | Array) -> memoryview:
+def flat(buffer: bytes | memoryview | Array) -> memoryview:
     """The bytes of a frame's buffer."""
-    return (
-        memoryview(buffer) if isinstance(buffer, bytes) else buffer.reshape(-1).view(np.uint8).data
-    )
+    if isinstance(buffer, np.ndarray):
+        return buffer.reshape(-1).view(np.uint8).data
+    return memoryview(buffer)
 
 
 def write_pieces(attachment: Frame) -> Iterator[bytes]:

@@ -97,7 +97,7 @@ class Recorder:
     def _warn_once(self, message: str) -> None:
         if not self._warned:
             self._warned = True
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(message, stacklevel=5)
 
 
 def _same_step_key(infos: Any) -> str | None:

@@ -123,10 +123,7 @@ class Chaos(contextlib.ExitStack):
 
     def _run(self, module, *args):
         command = [sys.executable, "-m", f"tests.faults.{module}", *map(str, args)]
-        # The proxies see a local client's calls, but not its streams.
-        variables = os.environ | {"REPLAY_TRANSPORT": next(self._transports)}
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        process = subprocess.Popen(command, cwd=ROOT, env=variables, **pipes)
+        process = start_client(command, next(self._transports))
         self.enter_context(process)
         self.callback(process.kill)
         return process
@@ -141,6 +138,13 @@ class Chaos(contextlib.ExitStack):
 def transports(seed):
     """Clients take turns, and the seed says who begins."""
     return itertools.islice(itertools.cycle(["grpc", "auto"]), seed % 2, None)
+
+
+def start_client(command, transport):
+    """The proxies see a local client's calls, but not its streams."""
+    variables = os.environ | {"REPLAY_TRANSPORT": transport}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen(command, cwd=ROOT, env=variables, **pipes)
 
 
 def finish(client):

@@ -45,7 +45,7 @@ def observer(shards):
 
 
 def test_an_insert_whose_reply_is_lost_is_stored_once(shards, observer):
-    with Actor(shards.proxied) as actor:
+    with Actor(shards.proxied, transport="grpc") as actor:
         actor.insert("lost", 0)
         actor.flush()
         shards.proxies[0].drop_replies()
@@ -61,7 +61,7 @@ def test_an_insert_whose_reply_is_lost_is_stored_once(shards, observer):
 def test_an_update_that_a_cut_swallows_is_sent_again(shards):
     with Actor(shards.addresses) as actor:
         actor.insert_batch("updated", np.arange(2))
-    with Learner(shards.proxied, seed=0) as learner:
+    with Learner(shards.proxied, seed=0, transport="grpc") as learner:
         batch = learner.sample("updated", 64)
         shards.proxies[0].stall()
         learner.update_priorities("updated", batch.keys, 1 + 2 * batch.data)
@@ -75,7 +75,7 @@ def test_an_update_that_a_cut_swallows_is_sent_again(shards):
 
 @pytest.mark.parametrize("table", ["cut", "whole"])
 def test_an_episode_goes_on_over_a_cut_stream(shards, table):
-    with Actor(shards.proxied) as actor:
+    with Actor(shards.proxied, transport="grpc") as actor:
         writer = actor.writer(table)
         writer.reset(0)
         for first in (0, 3):
@@ -189,12 +189,15 @@ def test_keepalives_leave_a_long_wait_alone_and_it_logs_after_30_s(shards, caplo
 
 @pytest.mark.slow
 def test_keepalives_clear_away_silent_clients(shards, observer):
-    with Actor(shards.proxied, connect_timeout=PATIENCE) as actor, ThreadPoolExecutor() as pool:
+    with (
+        Actor(shards.proxied, connect_timeout=PATIENCE, transport="grpc") as actor,
+        ThreadPoolExecutor() as pool,
+    ):
         writer = actor.writer("silent")
         writer.reset(0)
         play(writer, 0, 2)
         actor.flush()
-        with Learner(shards.proxied) as learner:
+        with Learner(shards.proxied, transport="grpc") as learner:
             pool.submit(learner.sample, "quiet", 1)
             eventually(lambda: observer.info("quiet").waiting)
             shards.proxies[0].stall()

@@ -137,7 +137,10 @@ def test_the_ratio_goes_on_whichever_shard_is_down(shards, victim):
 
 
 def test_steps_stuck_on_a_lost_shard_do_not_hold_an_actor_under_a_ratio(shards):
-    with Actor(shards.proxied, connect_timeout=5) as actor, Learner(shards.addresses) as learner:
+    with (
+        Actor(shards.proxied, connect_timeout=5, transport="grpc") as actor,
+        Learner(shards.addresses) as learner,
+    ):
         actor.insert_batch("held", np.arange(4))
         actor.flush()
         stream = learner.batches("held", 100, timeout=10)
@@ -170,7 +173,7 @@ def test_an_episode_that_waits_for_its_lost_shard_does_not_hold_the_actor(shards
 def test_a_shard_that_missed_one_calls_deadline_rejoins_the_draws(shards):
     with Actor(shards.addresses) as actor:
         actor.insert_batch("slow", np.arange(4))
-    with Learner(shards.proxied, connect_timeout=1, seed=0) as learner:
+    with Learner(shards.proxied, connect_timeout=1, seed=0, transport="grpc") as learner:
         eventually(lambda: len(set(learner.sample("slow", 200).data)) == 4)
         shards.proxies[3].stall()
         assert not is_up(learner, "slow", 3)  # sooner than a ping would break the connection

@@ -30,7 +30,7 @@ def open_episodes(actor):
 
 
 def test_with_a_data_dir_episodes_go_on_and_resent_items_are_stored_once(tmp_path):
-    with Shards(TABLES, 1, tmp_path) as shards, Actor(shards.proxied) as actor:
+    with Shards(TABLES, 1, tmp_path) as shards, Actor(shards.proxied, transport="grpc") as actor:
         writers = open_episodes(actor)
         actor.insert("items", 0)
         actor.flush()

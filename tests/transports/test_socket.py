@@ -77,7 +77,7 @@ def test_a_buffer_cannot_be_shrunk_and_scribbling_on_it_harms_nobody(shards, doo
         client.sendall(b"".join(frames := sound_frames(door)))
         while not (descriptors := socket.recv_fds(client, 1 << 16, 4)[1]):
             pass
-        with open(descriptors[0], "r+b") as buffer:
+        with os.fdopen(descriptors[0], "r+b") as buffer:
             with pytest.raises(PermissionError):
                 buffer.truncate(0)
             with mmap.mmap(buffer.fileno(), 0) as memory:

@@ -7,17 +7,15 @@ import collections
 import contextlib
 import random
 import signal
-import subprocess
 import sys
 import time
 
 from replay_client import Learner
 from replay_server import Table
 from replay_server.storage.layout import NEW_SNAPSHOT
-from tests.faults.chaos import finish, main
+from tests.faults.chaos import finish, main, start_client, transports
 from tests.faults.pipeline.audit import audit, read_leases
 from tests.faults.pipeline.workers import STAGES
-from tests.support.processes import ROOT
 from tests.support.shards import Shards
 from tests.support.waiting import eventually
 
@@ -33,6 +31,7 @@ class PipelineChaos(contextlib.ExitStack):
     def __init__(self, directory, seed):
         super().__init__()
         self._directory, self._random = directory, random.Random(seed)
+        self._transports = transports(seed)
         self._workers, self._hired = [], 0  # each with its stage
         self.tally = collections.Counter()
 
@@ -125,7 +124,7 @@ class PipelineChaos(contextlib.ExitStack):
     def _start(self, role, *args):
         command = [sys.executable, "-m", "tests.faults.pipeline.workers", role]
         command += [*self._shards.proxied, *map(str, args)]
-        process = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        process = start_client(command, next(self._transports))
         self.enter_context(process)
         self.callback(process.kill)
         return process

@@ -9,13 +9,13 @@ import warnings
 
 import gymnasium
 import numpy as np
-import psutil
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from replay_client import InvalidInputError, ReplayError
 from replay_client.reading import read_pages
+from replay_common import inline
 from replay_server.integrations.buffer import ReplayBuffer
 from tests.support import assert_identical, episode, eventually, raises_naming, run_python
 
@@ -47,14 +47,7 @@ def rows(buffer, draws=2000):
 
 
 def shards():
-    return {child for child in psutil.Process().children() if is_shard(child)}
-
-
-def is_shard(process):
-    try:
-        return "replay_server.process.main" in process.cmdline()
-    except psutil.Error:
-        return False
+    return set(inline.shards)
 
 
 def cartpoles(mode):
@@ -432,7 +425,7 @@ def test_a_pickle_names_no_internal_class_and_a_later_format_is_refused():
 
 @pytest.mark.slow
 @pytest.mark.fresh_interpreters
-def test_a_seeded_script_repeats_and_leaves_no_server():
+def test_a_seeded_script_repeats_and_starts_no_process():
     script = """
         import sys, gymnasium, numpy as np, psutil
         from replay_server.integrations.buffer import ReplayBuffer
@@ -441,11 +434,11 @@ def test_a_seeded_script_repeats_and_leaves_no_server():
         buffer = ReplayBuffer(100, space, space, None)
         for step in range(50):
             buffer.add(step, step + 1, step, 0, False)
-        print(psutil.Process().children()[0].pid, *buffer.sample(20).actions[:, 0])
+        print(len(psutil.Process().children()), *buffer.sample(20).actions[:, 0])
     """
     runs = [run_python(script, seed).split() for seed in (1, 1, 2)]
     assert runs[0][1:] == runs[1][1:] != runs[2][1:]
-    assert not any(psutil.pid_exists(int(pid)) for pid, *_ in runs)
+    assert {children for children, *_ in runs} == {"0"}
 
 
 @pytest.mark.slow

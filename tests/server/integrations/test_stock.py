@@ -1,13 +1,11 @@
 """Samples that were drawn ahead are of the table as it stands after every add."""
 
-import collections
-
 import numpy as np
 import pytest
 from gymnasium import spaces
 
 from replay_server.integrations.buffer import ReplayBuffer
-from tests.support import SEED, chi_square_p_value
+from tests.support import SEED, assert_frequencies
 
 NUMBERS = spaces.Discrete(10_000)
 
@@ -46,7 +44,6 @@ def test_the_newest_adds_are_as_likely_as_any(capacity):
             while number == 14 and buffer._storage.stock._batches < 64:
                 drawn(buffer, 200)
         before = buffer._storage.learner.info("uniform").sampled
-        counts = collections.Counter(row[0] for _ in range(25) for row in drawn(buffer, 200))
+        numbers = [row[0] for _ in range(25) for row in drawn(buffer, 200)]
         assert buffer._storage.learner.info("uniform").sampled == before
-    assert sorted(counts) == list(range(20))[-capacity:]
-    assert chi_square_p_value(list(counts.values()), np.full(len(counts), 1 / len(counts))) > 1e-3
+    assert_frequencies(numbers, np.arange(20) >= 20 - capacity)
