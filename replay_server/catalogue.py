@@ -160,9 +160,10 @@ def _taken(entry: Entry, before: Table | None, table: Table, stamp: int) -> Entr
         return entry if before else Entry(id=entry.epoch + 1, epoch=entry.epoch + 1)
     if before is None and entry.table is None:
         return entry
-    # Where the config gains a table that was created live, what it leaves at a default stands.
-    earlier = before or Table(table.name)
-    settings = {name: value for name, value in table if value != getattr(earlier, name)}
+    # Where the config gains a table that was created live, what it doesn't say stands.
+    earlier, said = before or Table(table.name), set() if before else table.model_fields_set
+    said = said - {"name", "kind", "capacity"}  # which count as set even by their defaults
+    settings = {n: value for n, value in table if n in said or value != getattr(earlier, n)}
     kind = (entry.table or earlier).kind
     if entry.table is not None:
         entry = entry.but(table=entry.table.model_copy(update=settings))

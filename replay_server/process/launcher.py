@@ -39,7 +39,7 @@ class ShardProcess:
         )
         assert self.process.stdin is not None
         with self.process.stdin as stdin:
-            stdin.write(config.model_dump_json())
+            stdin.write(config.model_dump_json(exclude_unset=True))
 
     def wait_until_serving(self) -> None:
         lines = self._lines()

@@ -43,7 +43,7 @@ class Rebuild:
         table = self._table
         self.breaks.clear()
         Select.stored(snapshot.settings, table).apply(table)  # a block may have had earlier ones
-        table.epoch, table.first = snapshot.epoch, self.positions.moved(snapshot.first)
+        table.first = self.positions.moved(snapshot.first)
         if table.schema:
             self.positions.go_to(snapshot.inserted)
         SetCounters(self.positions.moved(snapshot.counters[0]), *snapshot.counters[1:]).apply(table)

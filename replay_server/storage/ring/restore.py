@@ -60,6 +60,7 @@ class RingRestore(Restore[TableShard, RingState]):
             # A clear deletes the blocks before its snapshot, which may need their room.
             is_cleared = state.epoch < self._epoch
             blocks = [] if is_cleared else [self.directory / name for name in state.blocks]
+            table.epoch = state.epoch  # already, since the blocks are from after that clear
             self._rebuild.breaks = set(state.breaks)
             self._rebuild.evicted = max(state.counters[0], self._last_evicted(state.generation))
         first = state.generation if state else 0

@@ -125,7 +125,12 @@ class SegmentRestore:
         try:
             chunks = filed.holding(self.files.read(references))
         except DamagedChunkError as error:
-            raise ValueError(error) from None
+            if self._salvage:
+                raise ValueError(error) from None
+            raise ReplayError(
+                f"{error}. So the table can't move, and nothing was changed. Salvage it under its "
+                f"earlier settings first, which loses only the damaged steps"
+            ) from None
         return (field.unpack(chunks, [cells])[0], None) if is_plain else (cells, chunks)
 
     def _begin_writing(self) -> None:

@@ -101,3 +101,16 @@ def test_a_checkpoint_links_the_segments_and_nothing_changes_them(tmp_path):
         numbers = held(learner)
     assert numbers == list(range(numbers[0], numbers[0] + 500))
     assert numbers[-1] >= 1000
+
+
+def test_a_table_that_was_created_live_and_cleared_moves_to_memory(tmp_path):
+    with Server([], data_dir=tmp_path) as server, Admin(server.address) as admin:
+        admin.create("t", capacity=500, storage="disk")
+        admin.clear("t")
+        with Actor(server.address) as actor:
+            write(actor, 0, 50)
+        admin.checkpoint("so that the steps are in a block")
+    moved = Server([Table("t", storage="memory")], data_dir=tmp_path)
+    with moved, Admin(moved.address) as admin:
+        assert (held(admin), admin.info("t").capacity) == (list(range(50)), 500)
+    assert not segments(tmp_path)
