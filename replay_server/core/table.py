@@ -178,6 +178,8 @@ class TableShard:
     def dismiss(self, sender: int, time: float, names: list[Name] | None = None) -> None:
         """Truncates the episodes of a sender that is gone. Giving their `names` saves a search."""
         self.selector.awaited.pop(sender, None)
+        deleted = self.store.deleted  # which also has episodes of which no step is held any more
+        deleted.open = {name for name in deleted.open if name[0] != sender}
         if names is None:
             names = [name for name in self.intake.open_episodes if name[0] == sender]
         self.truncate(sender, time, names)

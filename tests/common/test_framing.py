@@ -11,10 +11,11 @@ from replay_common.wire import replay_pb2 as pb
 from replay_common.wire import tensors
 from replay_common.wire.draws import write_drawn
 from replay_common.wire.framing import serialized
+from replay_common.wire.schemas import serialized_schema
 
 
 def reparsed(drawn):
-    framed = write_drawn(pb.SampleResponse.DRAWN_FIELD_NUMBER, drawn, b"schema")
+    framed, _ = write_drawn(pb.SampleResponse.DRAWN_FIELD_NUMBER, drawn)
     return pb.SampleResponse.FromString(serialized(pb.SampleResponse(), framed))
 
 
@@ -23,7 +24,7 @@ def test_lengths_on_both_sides_of_a_longer_prefix(edge):
     for width in range(max(edge - 90, 0), edge + 2):
         schema = Schema({"item": infer(np.zeros(width, np.uint8), "item")})
         rows, keys, chances = np.full((1, width), 7, np.uint8), np.array([5]), np.array([0.5])
-        expected = pb.SampleResponse(drawn=pb.Drawn(schema=b"schema"))
+        expected = pb.SampleResponse(drawn=pb.Drawn(schema=serialized_schema(schema)))
         tensors.write_array(expected.drawn.outputs.add(name="item", field=0).tensor, rows)
         tensors.write_array(expected.drawn.keys, keys)
         tensors.write_array(expected.drawn.probabilities, chances)
@@ -34,10 +35,10 @@ def test_lengths_on_both_sides_of_a_longer_prefix(edge):
 def test_large_blobs_are_framed_as_protobuf_would_frame_them():
     blobs = [b"", b"a" * 127, b"b" * 128, b"c" * 20_000]
     sent = {0: Chunks(blobs, np.arange(1, 5)), 1: Chunks(blobs[:2], np.ones(2, int))}
-    sent[300] = sent[0]
-    drawn = Drawn(None, {}, sent, np.arange(2), np.ones(2))
-    got = reparsed(drawn)
-    assert got.drawn.schema == b"schema"
+    sent[200] = sent[0]
+    schema = Schema({"item": infer((np.zeros(9),) * 201, "item")})
+    got = reparsed(Drawn(schema, {}, sent, np.arange(2), np.ones(2)))
+    assert got.drawn.schema == serialized_schema(schema)
     assert {n: (each.blobs[:], list(each.rows)) for n, each in got.drawn.chunks.items()} == {
         n: (each.blobs, each.rows.tolist()) for n, each in sent.items()
     }

@@ -201,8 +201,7 @@ def test_a_refusal_is_repeated_only_for_its_own_table_and_sequence():
 
 def test_connections_past_the_limit_are_refused_until_one_leaves(monkeypatch):
     monkeypatch.setattr(connections, "MAX_CONNECTIONS", 2)
-    monkeypatch.setattr(connections.resource, "setrlimit", lambda *_: None)
-    door = connections.ConnectionLimits(kept_files=0)
+    door = connections.ConnectionLimits()
     with door.call_from("a"), door.call_from("a"):
         with door.call_from("b"), raises_naming(connections.TooManyCallsError, "connections", 2):
             door.call_from("c").__enter__()

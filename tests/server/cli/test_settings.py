@@ -40,7 +40,8 @@ def test_with_no_settings_there_is_one_table_of_each_kind_on_loopback():
 
 
 def test_every_argument_of_the_server_can_be_set():
-    assert {*SETTINGS, *server_arguments(None, {})} >= inspect.signature(Server).parameters.keys()
+    settable = {*SETTINGS, *server_arguments(None, {}), "in_process"}  # which no command could use
+    assert settable >= inspect.signature(Server).parameters.keys()
 
 
 def test_every_key_of_the_file_has_a_flag_and_a_line_in_the_manual():

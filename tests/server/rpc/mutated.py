@@ -232,9 +232,8 @@ async def _call(handlers, method, request_type, raws):
     else:
         handler = getattr(handlers, "update_priorities" if method == "write_back" else method)
         await handler(request_type.FromString(raws[0]), stream)
-    responses = [
-        pb.SampleResponse.FromString(r) if type(r) is bytes else r for r in stream.responses
-    ]
+    kind = pb.InsertResponse if method == "insert" else pb.SampleResponse
+    responses = list(map(kind.FromString, stream.responses))
     for response in responses:
         failed = response.HasField("refusal") and response.refusal.code == pb.Refusal.INTERNAL
         assert not failed, response.refusal.reason

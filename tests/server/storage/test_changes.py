@@ -12,7 +12,7 @@ from replay_server import Table
 from replay_server.shard import requests
 from replay_server.shard.served_table import DrawRequest
 from tests.server.core import twin
-from tests.server.storage.inline import Traffic, contents, serve, serve_tables
+from tests.server.storage.inline import Traffic, contents, insert, serve, serve_tables
 from tests.support import KINDS, SEED
 
 _ids = itertools.count(1)
@@ -105,3 +105,21 @@ def test_a_request_that_is_sent_again_takes_effect_once():
         return size
 
     assert asyncio.run(run()) > 0
+
+
+def test_a_writer_that_is_gone_leaves_no_deleted_episode_behind():
+    async def run():
+        async with serve_tables(Table("t", capacity=20)) as tables:
+            served, traffic = tables.served["t"], Traffic(1, 0)
+            served.declare(traffic.schema)
+            table = served.table
+            while not table.store.open:
+                await insert(served, 2, traffic.request(2, served.spec))
+            await change(tables, requests.Delete("t", table.keys.of(np.arange(table.inserted))))
+            while table.store.deleted.held:
+                await insert(served, 1, traffic.request(1, served.spec))
+            assert table.store.deleted.open
+            served.dismiss(2, [])
+            assert not table.store.deleted
+
+    asyncio.run(run())

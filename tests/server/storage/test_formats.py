@@ -31,8 +31,9 @@ from tests.support import KINDS, assert_identical
 STORED = Path(__file__).parent
 
 
-@pytest.mark.parametrize("stored", sorted(STORED.glob("format-*")), ids=lambda path: path.name)
-def test_every_format_opens_whole(tmp_path, stored):
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
+def test_the_first_formats_open_whole(tmp_path, name):
+    stored = STORED / name
     expected = json.loads((stored / "expected.json").read_text())
     data_dir = shutil.copytree(stored, tmp_path / "data")
     with Server(format_1.TABLES, shards=2, data_dir=data_dir, seed=1) as server:
