@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 import cramjam
 import numpy as np
 
+from replay_common import lz4_blocks
 from replay_common.arrays import Array, Rows, ranges
 from replay_common.chunks import Chunks
 from replay_common.recycling import recycled
 
-_SCRATCH_BYTES = 384 * 1024  # unpacked rows are copied on while they are still in the cache
+_SCRATCH_BYTES = 512 * 1024  # unpacked rows are copied on while they are still in the cache
 
 Job = tuple[bytes, int, int]  # a blob, and the offset and size of its rows once unpacked
 
@@ -44,6 +45,10 @@ class _Unpacker:
         self.rows = np.concatenate([[1], chunks.rows])
         self._firsts = np.cumsum(self.rows) - self.rows
         self._chunk_of = np.repeat(np.arange(len(self.rows)), self.rows)
+        is_none_raw = bool((chunks.sizes < chunks.rows * row_bytes).all())
+        self._many_at_once = is_none_raw and lz4_blocks.suits(row_bytes)
+        if self._many_at_once:
+            self._blobs[0] = lz4_blocks.zeros(row_bytes)
 
     def whole_chunks(self, numbers: Array) -> tuple[Array, Array]:
         """Where in `numbers` all of a chunk's rows stand in order, and which chunks those are."""
@@ -55,9 +60,14 @@ class _Unpacker:
 
     def in_place(self, wanted: Array, places: Array, whole: Array) -> Rows:
         result = recycled((*wanted.shape, self._row_bytes))
-        _run(self._jobs(whole, places), result.reshape(-1).data)
         rest = np.ones(wanted.size, bool)
         rest[ranges(places, self.rows[whole])] = False
+        if self._many_at_once:
+            chunks = np.where(rest, 0, -1)  # zeros hold the place of the other rows
+            chunks[places] = whole
+            lz4_blocks.unpack_end_to_end(self._of(chunks[chunks >= 0]), result.reshape(-1).data)
+        else:
+            _run(self._jobs(whole, places), result.reshape(-1).data)
         if rest.any():
             [result.reshape(wanted.size, -1)[rest]] = self.through_scratch([wanted.ravel()[rest]])
         return result
@@ -67,7 +77,8 @@ class _Unpacker:
 
         So a chunk that the arrays have in common, as `obs` and `next_obs` do, is unpacked once.
         """
-        entries, rows, row_bytes = len(wanted[0]), self.rows, self._row_bytes
+        entries, row_bytes = len(wanted[0]), self._row_bytes
+        rows = self.rows + self._many_at_once  # that each chunk takes in the scratch, with any gap
         numbers = np.concatenate([each.reshape(entries, -1) for each in wanted], axis=1)
         edges = np.cumsum([0] + [each.size // entries for each in wanted]).tolist()
         chunk_of = self._chunk_of[numbers]  # [entries, rows wanted]
@@ -88,18 +99,23 @@ class _Unpacker:
             for result, (left, right) in zip(results, itertools.pairwise(edges), strict=True)
         ]
         scratch = np.empty((int((places + rows[needed]).max()), row_bytes), np.uint8)
-        room, jobs = scratch.reshape(-1).data, self._jobs(needed, places)
+        room, blobs = scratch.reshape(-1).data, self._of(needed)
+        ends = ((places + self.rows[needed]) * row_bytes).tolist()
         for group, (first, last) in enumerate(itertools.pairwise(bounds.tolist())):
-            _run(jobs[first:last], room)
+            some, used = blobs[first:last], room[: ends[last - 1]]
+            if not (self._many_at_once and lz4_blocks.unpack_apart(some, used, row_bytes)):
+                _run(self._jobs(needed[first:last], places[first:last]), room)
             along = slice(group * stride, (group + 1) * stride)
             for picks, target in copies:
                 scratch.take(picks[along], axis=0, out=target[along], mode="clip")
         return results
 
+    def _of(self, chunks: Array) -> list[bytes]:
+        return list(map(self._blobs.__getitem__, chunks.tolist()))
+
     def _jobs(self, chunks: Array, places: Array) -> list[Job]:
-        blobs = map(self._blobs.__getitem__, chunks.tolist())
         offsets, sizes = places * self._row_bytes, self.rows[chunks] * self._row_bytes
-        return list(zip(blobs, offsets.tolist(), sizes.tolist(), strict=True))
+        return list(zip(self._of(chunks), offsets.tolist(), sizes.tolist(), strict=True))
 
 
 def _run(jobs: Iterable[Job], room: memoryview) -> None:

@@ -8,7 +8,7 @@ from replay_client.session.deadline import Deadline
 from replay_common.draws import Shortfall, step_view
 from replay_common.views.choice import choose
 from replay_common.wire import replay_pb2 as pb
-from replay_common.wire.draws import read_drawn
+from replay_common.wire.drawn import read_drawn
 
 
 def last_item(cluster: Cluster, table: str, deadline: Deadline) -> Any:

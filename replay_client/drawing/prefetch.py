@@ -13,6 +13,8 @@ from replay_client.drawing.sampler import Sampler
 from replay_client.session.deadline import Deadline
 from replay_client.session.interrupts import Notifier
 
+_THREADS = 3
+
 
 class Batches:
     """An endless iterator. After an error it can go on. Closing or dropping it ends its draws."""
@@ -43,14 +45,16 @@ class Batches:
 class _Fetcher:
     """Draws in rounds, each of which is one request to each shard, for one or more batches.
 
-    Two threads take turns, so that the shards draw one round while the other is unpacked.
+    Threads take turns, so that the shards draw one round while others are unpacked.
     """
 
     def __init__(self, sampler: Sampler | Mixture, prefetch: int) -> None:
         self._sampler, links = sampler, sampler.links
         self._session, self._cluster = links[0].session, links[0].cluster
         # Under a ratio, each round is judged by the counts that the one before it left.
-        self._wanted_threads = 1 if any(link.spec.ratio for link in links) else min(prefetch, 2)
+        self._wanted_threads = (
+            1 if any(link.spec.ratio for link in links) else min(prefetch, _THREADS)
+        )
         # A round costs a message for each shard and table, so with more it has more of the batches.
         messages = len(self._cluster.shards) * len(links)
         self._longest_round = max(prefetch - math.ceil(prefetch / max(messages, 2)), 1)
@@ -131,7 +135,7 @@ class _Fetcher:
                 self._ready += [] if self._stopped else batches
                 self._asked -= asked
                 self._round = self._sampler.round_size(self._longest_round)
-                self._error = error  # a success clears the other thread's error
+                self._error = error  # a success clears another thread's error
                 if error is not None:
                     self._threads -= 1
             del batches  # or they would stay in memory while this thread waits

@@ -22,7 +22,7 @@ from replay_common.arrays import Array, Rows
 from replay_common.drawn import Drawn
 from replay_common.schema import Schema
 from replay_common.wire import replay_pb2 as pb
-from replay_common.wire.draws import read_drawn
+from replay_common.wire.drawn import read_drawn
 from replay_common.wire.inserts import write_updates
 
 _REQUEST_BYTES = 2 * limits.MIB  # of updates

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from replay_common.arrays import Array
 from replay_common.limits import MIB
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.framing import Frame, head
@@ -16,16 +15,26 @@ from replay_common.wire.framing import Frame, head
 ATTACHMENTS_KEY = "replay-attachments"  # in a call's metadata
 
 _PIECE_BYTES = MIB
+_SMALL_BUFFER = 8 * 1024
 _FIXED64 = 1  # a wire type
 _SIZE_TAG = pb.SampleResponse.ATTACHMENT_SIZE_FIELD_NUMBER << 3 | _FIXED64
 _START = struct.Struct("<BQ")
 
 
-def flat(buffer: bytes | memoryview | Array) -> memoryview:
-    """The bytes of a frame's buffer."""
-    if isinstance(buffer, np.ndarray):
-        return buffer.reshape(-1).view(np.uint8).data
-    return memoryview(buffer)
+def parts_of(frame: Frame) -> list[memoryview]:
+    """Its bytes. Small buffers are joined, which is quicker than a loop over them."""
+    if frame.size < _SMALL_BUFFER * len(frame.buffers):
+        return [memoryview(b"".join(frame.buffers))]
+    return [
+        each.reshape(-1).view(np.uint8).data if isinstance(each, np.ndarray) else memoryview(each)
+        for each in frame.buffers
+    ]
+
+
+def copy_into(memory: memoryview, frame: Frame) -> None:
+    start = 0
+    for part in parts_of(frame):
+        memory[start : (start := start + len(part))] = part
 
 
 def write_pieces(attachment: Frame) -> Iterator[bytes]:
@@ -36,7 +45,7 @@ def write_pieces(attachment: Frame) -> Iterator[bytes]:
         data_head = head(pb.SampleResponse.PIECE_FIELD_NUMBER, b"", _PIECE_BYTES - room)
         return b"".join([start, data_head, *parts])
 
-    for rest in map(flat, attachment.buffers):
+    for rest in parts_of(attachment):
         while rest:
             parts.append(part := rest[:room])
             rest, room = rest[len(part) :], room - len(part)

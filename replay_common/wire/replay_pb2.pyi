@@ -17,12 +17,14 @@ class Tensor(_message.Message):
     def __init__(self, dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Chunks(_message.Message):
-    __slots__ = ("blobs", "rows")
+    __slots__ = ("blobs", "rows", "sizes")
     BLOBS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
     blobs: _containers.RepeatedScalarFieldContainer[bytes]
     rows: bytes
-    def __init__(self, blobs: _Optional[_Iterable[bytes]] = ..., rows: _Optional[bytes] = ...) -> None: ...
+    sizes: bytes
+    def __init__(self, blobs: _Optional[_Iterable[bytes]] = ..., rows: _Optional[bytes] = ..., sizes: _Optional[bytes] = ...) -> None: ...
 
 class Nest(_message.Message):
     __slots__ = ("kind", "name", "number", "children", "dtype", "shape", "type_name", "jpeg_quality")
@@ -452,7 +454,7 @@ class Output(_message.Message):
     def __init__(self, name: _Optional[str] = ..., field: _Optional[int] = ..., tensor: _Optional[_Union[Tensor, _Mapping]] = ..., attached: bool = ...) -> None: ...
 
 class Drawn(_message.Message):
-    __slots__ = ("schema", "outputs", "chunks", "keys", "probabilities")
+    __slots__ = ("schema", "outputs", "chunks", "keys", "probabilities", "layout", "data")
     class ChunksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -465,12 +467,16 @@ class Drawn(_message.Message):
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     PROBABILITIES_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
     schema: bytes
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     chunks: _containers.MessageMap[int, Chunks]
     keys: Tensor
     probabilities: Tensor
-    def __init__(self, schema: _Optional[bytes] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., chunks: _Optional[_Mapping[int, Chunks]] = ..., keys: _Optional[_Union[Tensor, _Mapping]] = ..., probabilities: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    layout: bytes
+    data: bytes
+    def __init__(self, schema: _Optional[bytes] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., chunks: _Optional[_Mapping[int, Chunks]] = ..., keys: _Optional[_Union[Tensor, _Mapping]] = ..., probabilities: _Optional[_Union[Tensor, _Mapping]] = ..., layout: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class SampleResponse(_message.Message):
     __slots__ = ("status", "drawn", "shortfall", "refusal", "warning", "spec", "attachment_size", "piece")

@@ -14,7 +14,8 @@ from replay_common.drawn import Drawn
 from replay_common.errors import InvalidInputError, ReplayError, TableDroppedError
 from replay_common.settings import table_named
 from replay_common.wire import replay_pb2 as pb
-from replay_common.wire.draws import read_view, write_drawn
+from replay_common.wire.drawn import write_plain
+from replay_common.wire.draws import read_view
 from replay_common.wire.framing import Frame, joined_frames, serialized
 from replay_common.wire.inserts import (
     pack_steps,
@@ -175,9 +176,7 @@ class Handlers(AdminHandlers):
                 drawn = await self._draw(served, request.draw, response, outlet)
                 self.measured[served].answered("sample", start)
                 if drawn is not None:
-                    framed, attachments = write_drawn(
-                        response.DRAWN_FIELD_NUMBER, drawn, outlet.attaching
-                    )
+                    framed, attachments = outlet.framed(drawn)
                     return joined_frames(response, [framed]), attachments
             elif request.HasField("updates"):
                 self.measured[served].answered("update", start)
@@ -246,8 +245,7 @@ class Handlers(AdminHandlers):
             drawn = await served.last()
             if served.table.keys.positions(drawn.keys)[0] < newest:
                 response.tally = 0  # That was of a step that is deleted, so let other shards win.
-            framed, _ = write_drawn(response.DRAWN_FIELD_NUMBER, drawn)
-            return serialized(response, framed)
+            return serialized(response, write_plain(response.DRAWN_FIELD_NUMBER, drawn))
         return response
 
     async def info(self, request: pb.InfoRequest, _: Context) -> pb.InfoResponse:

@@ -13,8 +13,8 @@ import numpy as np
 from replay_common.arrays import Rows
 from replay_common.connection import SERVICE
 from replay_common.recycling import recycled
-from replay_common.wire.attachments import flat
-from replay_common.wire.draws import Attaching
+from replay_common.wire.attachments import copy_into
+from replay_common.wire.drawn import Attaching
 from replay_common.wire.framing import Frame
 from replay_server.rpc.direct import DirectCall, Handler, cancel_all
 from replay_server.rpc.token import TokenCheck
@@ -61,12 +61,10 @@ class _Call(DirectCall):
 def _own_arrays(attachments: Sequence[Frame]) -> list[Rows]:
     """Each shares its memory with nothing else, so the user can keep and change it."""
     arrays: dict[int, Rows] = {}
-    for buffers, size in attachments:
-        rows = buffers[0]
+    for attachment in attachments:
+        rows = attachment.buffers[0]
         if not isinstance(rows, np.ndarray) or not rows.flags.owndata or id(rows) in arrays:
-            rows, start = recycled((size,)), 0
-            for part in map(flat, buffers):
-                rows.data[start : (start := start + len(part))] = part
+            copy_into((rows := recycled((attachment.size,))).data, attachment)
         arrays[id(rows)] = rows
     return list(arrays.values())
 

@@ -14,14 +14,15 @@ from typing import Any
 from replay_common import limits
 from replay_common.arrays import Rows
 from replay_common.errors import InvalidInputError
-from replay_common.wire.attachments import flat
-from replay_common.wire.draws import Attaching
+from replay_common.wire.attachments import copy_into, parts_of
+from replay_common.wire.drawn import Attaching
 from replay_common.wire.framing import Frame
 from replay_common.wire.local import HEADER, Kind
 from replay_server.rpc.direct import DirectCall
 from replay_server.rpc.lending import Allowance, Buffer, Lender
 
 _LEAST_LENT = 128 * 1024  # bytes. Fewer fit in the socket at once, and are as quick that way.
+_LEAST_ATTACHED = 2 * _LEAST_LENT
 _READ_BYTES = 64 * 1024  # malloc is slow with more
 _READ_AHEAD = limits.MIB  # of requests that wait their turn
 _MOST_BUFFERS = 1024  # in one call of sendmsg
@@ -30,7 +31,7 @@ _CREDENTIALS = struct.Struct("3i")  # a process, a user and a group
 
 
 class LocalCall(DirectCall):
-    attaching = Attaching(least_bytes=2 * _LEAST_LENT, most_growth=math.inf)
+    attaching = Attaching(least_bytes=_LEAST_ATTACHED, most_growth=math.inf)
 
     def __init__(self, client: socket.socket, allowance: Allowance) -> None:
         credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
@@ -138,7 +139,7 @@ class LocalCall(DirectCall):
 
     def lend(self, shape: tuple[int, ...]) -> Rows | None:
         size = math.prod(shape)
-        if size < self.attaching.least_bytes or (buffer := self._lender.lend(size)) is None:
+        if size < _LEAST_ATTACHED or (buffer := self._lender.lend(size)) is None:
             return None
         rows = buffer.memory[:size].reshape(shape)
         self._filled[id(rows)] = rows, buffer
@@ -163,11 +164,8 @@ class LocalCall(DirectCall):
         if filled := self._filled.pop(id(data.buffers[0]), None):
             return [HEADER.pack(kind, filled[1].number, data.size)]
         if (buffer := self._lender.lend(data.size)) is None:
-            return [HEADER.pack(kind, 0, data.size), *map(flat, data.buffers)]
-        memory, start = buffer.memory.data, 0
-        for part in data.buffers:
-            part = part if type(part) is bytes else flat(part)
-            memory[start : (start := start + len(part))] = part
+            return [HEADER.pack(kind, 0, data.size), *parts_of(data)]
+        copy_into(buffer.memory.data, data)
         return [HEADER.pack(kind, buffer.number, data.size)]
 
     async def _send(self, frames: list[Any]) -> None:

@@ -9,13 +9,13 @@ from replay_common.nests import infer
 from replay_common.schema import Schema
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire import tensors
-from replay_common.wire.draws import write_drawn
+from replay_common.wire.drawn import write_plain
 from replay_common.wire.framing import serialized
 from replay_common.wire.schemas import serialized_schema
 
 
 def reparsed(drawn):
-    framed, _ = write_drawn(pb.SampleResponse.DRAWN_FIELD_NUMBER, drawn)
+    framed = write_plain(pb.SampleResponse.DRAWN_FIELD_NUMBER, drawn)
     return pb.SampleResponse.FromString(serialized(pb.SampleResponse(), framed))
 
 

@@ -29,11 +29,11 @@ def draw_slots(
 ) -> tuple[Array, Array]:
     """Slots, and the chance of each."""
     total = urn.total
-    if distinct:  # only where every step weighs 1, so the middle of each is a point
-        points = rng.choice(int(total), count, replace=False) + 0.5
-    else:
-        points = rng.random(count) * total
-    slots = urn.draw(points, rng)
+    if not distinct:
+        slots, masses = urn.draw(rng, count)
+        return slots, masses / total
+    # Only where every step weighs 1, so the middle of each is a point.
+    slots = urn.slots_at(rng.choice(int(total), count, replace=False) + 0.5, rng)
     return slots, urn.masses(slots) / total
 
 

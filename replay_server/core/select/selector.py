@@ -19,10 +19,15 @@ class Urn(Protocol):
     @property
     def total(self) -> float: ...
 
-    def draw(self, points: Array, rng: np.random.Generator) -> Array:
+    def slots_at(self, points: Array, rng: np.random.Generator) -> Array:
         """The slots that hold these points, which are in random order. So is the result."""
 
     def masses(self, slots: Array) -> Array: ...
+
+    def draw(self, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
+        """Slots, with replacement, and their masses."""
+        slots = self.slots_at(rng.random(count) * self.total, rng)
+        return slots, self.masses(slots)
 
 
 class WholeUrn(Urn, Protocol):

@@ -1,6 +1,7 @@
 """A sum tree that is walked and mended for a whole batch at once.
 
-A batch pays for NumPy calls more than for arithmetic, so the tree is wide and shallow.
+A batch pays for NumPy calls more than for arithmetic, so the tree is wide and shallow. Where no
+leaf weighs many times the mean, draws skip the walk: see `SumTree.draw`.
 """
 
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from replay_common.arrays import Array
+from replay_server.core.select.selector import Urn
 from replay_server.core.store.ring import FAN_OUT
 
 _TOP_NODES = 4096  # so few are searched faster as one running sum
@@ -17,13 +19,17 @@ _ONES = np.ones(FAN_OUT)
 # Touched leaves wait until a draw needs the sums, or until there are this many.
 _MOST_TOUCHED = 32_768
 _LEAVES_PER_TOUCH = 64  # what one more array in that list counts as
-_WORTH_THINNING = 512  # nodes: fewer are quicker to add up twice
+_WORTH_THINNING = 256  # repeated nodes: fewer are quicker to add up twice
+_WORTH_ALL = 8  # If over one in so many of a level's nodes are to be mended, all of them are.
+# A walk costs as much as so many tries at rejection: for each batch, and for each draw in it.
+_WALK_TRIES, _WALK_TRIES_EACH = 4096, 10
+_MOST_TRIES = 32_768  # at once, so that they stay in the cache
 _RETRY_FACTOR = 0.618  # moves a point far from its edge, and onto no round number
 
 _Piece = tuple[Array, Array, Array]  # for some nodes: heights above the leaves, numbers and weights
 
 
-class SumTree:
+class SumTree(Urn):
     """Leaf i weighs `masses[i]` times `drawable[i]`. Either array may be left out.
 
     Several trees share one array of masses, so each costs two bytes for a leaf, not nine. After
@@ -32,7 +38,8 @@ class SumTree:
     """
 
     def __init__(self, drawable: Array | None, masses: Array | None) -> None:
-        self._masses = masses
+        self._masses, self._drawable = masses, drawable
+        self._heaviest = float(masses is None)  # no leaf has ever weighed more
         self._factors = [
             each.reshape(-1, FAN_OUT) for each in (masses, drawable) if each is not None
         ]
@@ -57,12 +64,38 @@ class SumTree:
         self._mend()
         return float(self._running[-1])
 
-    def draw(self, points: Array, rng: np.random.Generator) -> Array:
+    def draw(self, rng: np.random.Generator, count: int) -> tuple[Array, Array]:
+        """By rejection, if that is quicker. It gives the same chances as a walk.
+
+        A try picks any leaf, and keeps it with a chance of its weight over the heaviest's.
+        """
+        total = self.total
+        # The leaves past the last top node with weight are empty, as while a table fills.
+        reach = int(self._running.searchsorted(total)) * FAN_OUT ** len(self._levels)
+        reach = min(reach, self._factors[0].size)
+        tries = reach * self._heaviest / total  # for each draw
+        if count * tries > _WALK_TRIES + count * _WALK_TRIES_EACH:
+            return super().draw(rng, count)
+        kept, missing = [], count
+        while missing > 0:
+            nearly_always_enough = int((missing + 3 * missing**0.5 + 3) * tries)
+            picks, bars = rng.random((2, min(nearly_always_enough, _MOST_TRIES)))
+            leaves = (picks * reach).astype(np.int64)
+            if self._masses is not None:
+                leaves = leaves.compress(bars * self._heaviest < self._masses.take(leaves))
+            if self._drawable is not None:
+                leaves = leaves.compress(self._drawable.take(leaves))
+            kept.append(leaves[:missing])
+            missing -= len(leaves)
+        slots = kept[0] if len(kept) == 1 else np.concatenate(kept)
+        return slots, self.masses(slots)
+
+    def slots_at(self, points: Array, rng: np.random.Generator) -> Array:
         points.sort()
         return rng.permutation(self.find(points))
 
     def masses(self, slots: Array) -> Array:
-        return np.ones(len(slots)) if self._masses is None else self._masses[slots]
+        return np.ones(len(slots)) if self._masses is None else self._masses.take(slots)
 
     def find(self, targets: Array) -> Array:
         """The leaves that hold these points of [0, total). One that weighs 0 is never found.
@@ -134,19 +167,28 @@ class SumTree:
             return
         nodes = self._touched[0] if len(self._touched) == 1 else np.concatenate(self._touched)
         self._touched, self._touched_leaves = [], 0
+        if self._masses is not None and len(nodes):
+            masses = self._masses.take(nodes)
+            self._heaviest = max(self._heaviest, float(masses[masses.argmax()]))
         for level, sums in enumerate(self._levels):
             nodes = nodes // FAN_OUT
-            if len(nodes) > _WORTH_THINNING:  # drop the repeats of a node, as inserts leave them
-                nodes = np.append(nodes[:-1][nodes[1:] != nodes[:-1]], nodes[-1])
+            if len(nodes) > _WORTH_THINNING:
+                is_repeat = nodes[1:] == nodes[:-1]  # as inserts leave them
+                if np.count_nonzero(is_repeat) > _WORTH_THINNING:
+                    nodes = np.append(nodes[:-1][~is_repeat], nodes[-1])
+            if level and len(nodes) * _WORTH_ALL > len(sums):
+                below = self._levels[level - 1].reshape(-1, FAN_OUT)
+                np.matmul(below, _ONES, out=sums[: len(below)])
+                continue
             sums[nodes] = self._children(level, nodes) @ _ONES
         np.add.accumulate(self._levels[-1], out=self._running[1:])
 
 
-class _Part:
+class _Part(Urn):
     """Some of a tree's leaves. It adds up those alone, so heavy ones outside cost no precision."""
 
     def __init__(self, tree: SumTree, pieces: list[_Piece]) -> None:
-        self._tree, self.masses = tree, tree.masses
+        self._tree = tree
         nothing = np.zeros(0, np.int64)
         heights, nodes, weights = map(np.concatenate, zip((nothing,) * 3, *pieces, strict=True))
         self._heights, self._nodes = heights[weights > 0], nodes[weights > 0]
@@ -156,7 +198,7 @@ class _Part:
     def total(self) -> float:
         return float(self._running[-1])
 
-    def draw(self, points: Array, rng: np.random.Generator) -> Array:
+    def slots_at(self, points: Array, rng: np.random.Generator) -> Array:
         rest = np.minimum(points, self.total * _JUST_BELOW)
         chosen = self._running[1:].searchsorted(rest, "right")
         rest -= self._running[chosen]
@@ -167,6 +209,9 @@ class _Part:
                 leaves[some], weights = self._tree.descend(height, leaves[some], rest[some])
                 is_empty[some] = weights == 0
         if is_empty.any():
-            leaves[is_empty] = self.draw(points[is_empty] * _RETRY_FACTOR, rng)
+            leaves[is_empty] = self.slots_at(points[is_empty] * _RETRY_FACTOR, rng)
         drawn: Array = leaves
         return drawn
+
+    def masses(self, slots: Array) -> Array:
+        return self._tree.masses(slots)

@@ -13,7 +13,7 @@ class Uniform(Selector):
         return _EveryStep(self._ring) if drawable is None else SumTree(drawable, None)
 
 
-class _EveryStep:
+class _EveryStep(WholeUrn):
     """Each step that is held weighs 1, so no tree is needed."""
 
     def __init__(self, ring: Ring) -> None:
@@ -29,7 +29,7 @@ class _EveryStep:
     def part(self, spans: list[slice]) -> Urn:
         return _Spans(spans)
 
-    def draw(self, points: Array, rng: np.random.Generator) -> Array:
+    def slots_at(self, points: Array, rng: np.random.Generator) -> Array:
         ring = self._ring
         first = ring.tail % ring.slots
         wrapped = max(first + len(ring) - ring.slots, 0)  # held in the lowest slots
@@ -43,7 +43,7 @@ class _EveryStep:
         return np.ones(len(slots))
 
 
-class _Spans:
+class _Spans(Urn):
     def __init__(self, spans: list[slice]) -> None:
         self._edges = np.cumsum([0, *(span.stop - span.start for span in spans)])
         self._shifts = np.array([span.start for span in spans], np.int64) - self._edges[:-1]
@@ -52,7 +52,7 @@ class _Spans:
     def total(self) -> float:
         return int(self._edges[-1])
 
-    def draw(self, points: Array, rng: np.random.Generator) -> Array:
+    def slots_at(self, points: Array, rng: np.random.Generator) -> Array:
         ranks = np.minimum(points.astype(np.int64), self._edges[-1] - 1)
         slots: Array = ranks + self._shifts[self._edges[1:].searchsorted(ranks, "right")]
         return slots

@@ -14,7 +14,8 @@ from replay_client.drawing.assemble import Round, assemble
 from replay_common.nests import infer
 from replay_common.views.choice import choose
 from replay_common.wire import replay_pb2 as pb
-from replay_common.wire.draws import read_drawn, write_view
+from replay_common.wire.drawn import read_drawn
+from replay_common.wire.draws import write_view
 from replay_common.wire.inserts import write_updates
 from replay_common.wire.schemas import write_schema
 from replay_common.wire.weights import Header, write_header, write_pieces
