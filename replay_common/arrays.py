@@ -85,6 +85,11 @@ def cast(array: Array, dtype: np.dtype[Any], where: str, advice: str = DTYPE_ADV
     """`array` as `dtype`, if its values survive, or only change float width without overflow."""
     if array.dtype == dtype:
         return array
+    if array.dtype.kind == dtype.kind == "f":  # the usual case, and quicker
+        with np.errstate(all="ignore"):
+            result = array.astype(dtype)
+        if not np.count_nonzero(np.isinf(result)):
+            return result
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # what a cast loses is found below
         result = array.astype(dtype)
@@ -116,7 +121,7 @@ def _saturated(whole: Array, real: Array) -> Array | bool:
 
 def as_rows(array: Array) -> Rows:
     """The bytes of each entry along the first axis. It may share memory with `array`."""
-    if array.dtype == object:  # the blobs of a field that varies in size
+    if array.dtype.hasobject:  # the blobs of a field that varies in size
         return array.reshape(-1, 1)
     flat = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     return flat.reshape(len(array), flat.size // max(len(array), 1))

@@ -79,15 +79,14 @@ def shortfall(
     spec: TableSpec, size: int, mass: float, needed: int, lead: float
 ) -> Shortfall | None:
     """Why a draw of `needed` distinct steps, or of any if that is 0, can't be met yet."""
+    if size >= spec.min_size and mass > 0 and mass >= needed:
+        why = spec.ratio.why_draws_wait(lead)
+        return Shortfall(f"table {spec.name!r} {why}", lacks_data=False) if why else None
     has = f"table {spec.name!r} has {size:,} steps"
     if size < spec.min_size:
         note = " (only finished episodes count)" if spec.traits.whole_episodes else ""
         return Shortfall(f"{has}, needs {spec.min_size:,}{note}", lacks_data=True)
     if mass <= 0:
         return Shortfall(f"{has}, {NONE_DRAWABLE}", lacks_data=True)
-    if mass < needed:
-        reason = f"{has}, {mass:,.0f} drawable, and needs {needed:,} for replace=False"
-        return Shortfall(reason, lacks_data=True)
-    if why := spec.ratio.why_draws_wait(lead):
-        return Shortfall(f"table {spec.name!r} {why}", lacks_data=False)
-    return None
+    reason = f"{has}, {mass:,.0f} drawable, and needs {needed:,} for replace=False"
+    return Shortfall(reason, lacks_data=True)

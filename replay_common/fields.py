@@ -60,6 +60,9 @@ class Field:
 
     def conform(self, value: Any, lead: tuple[int, ...] = ()) -> Array:
         """`value` as an array of this field's dtype, if it has the right shape."""
+        dtype = dtype_named(self.dtype)
+        if type(value) is np.ndarray and value.dtype is dtype and value.shape == lead + self.shape:
+            return value
         if isinstance(value, Mapping):
             raise InvalidInputError(f"{self.path}: expected an array, got a dict")
         array = as_array(value, self.path)
@@ -75,7 +78,7 @@ class Field:
             )
         if self.is_reward and array.dtype.kind in "biu":
             return array.astype(np.float32)  # promised, even where it rounds
-        return cast(array, dtype_named(self.dtype), self.path)
+        return cast(array, dtype, self.path)
 
     def copier(self, lead: tuple[int, ...] = ()) -> Copier:
         """Accepts and refuses exactly what `conform` does, with short cuts for the usual types."""

@@ -116,8 +116,8 @@ def cost(loops: int) -> tuple[str, Target]:
                 before = _cpu_seconds()
                 times = list(itertools.islice(timed, loops))
                 cpu = (_cpu_seconds() - before) / loops
-            loop_seconds[title, name] = statistics.median(map(sum, times))
-            seconds = [*map(statistics.median, zip(*times, strict=True)), cpu]
+            loop_seconds[title, name] = statistics.mean(map(sum, times))  # with the slow calls
+            seconds = [*map(statistics.mean, zip(*times, strict=True)), cpu]
             rows.append([title, name, *(f"{figure(each * 1e6)} µs" for each in seconds)])
     header = ["Loop", "Buffer", "One add", "One sample", "CPU time of a loop"]
     ratio = loop_seconds[VECTOR_LOOP, OURS] / loop_seconds[VECTOR_LOOP, THEIRS]

@@ -23,10 +23,12 @@ from replay_common.drawn import Drawn
 from replay_common.schema import Schema
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.drawn import read_drawn
+from replay_common.wire.framing import Frame
 from replay_common.wire.inserts import write_updates
 
 _REQUEST_BYTES = 2 * limits.MIB  # of updates
 _UPDATE_LINGER = 0.04  # seconds that updates wait for a draw to go with
+_NOTHING = Frame.of()
 _BYTES_OF = operator.attrgetter("nbytes")
 
 
@@ -133,14 +135,14 @@ class SampleLink(TableLink):
                 for keys, values in _pieces(*part):
                     message = pb.SampleRequest()
                     write_updates(message.updates, keys, values)
-                    payload = message.SerializeToString()
+                    payload = Frame.of(message.SerializeToString())
                     request = Request(payload, payload, len(keys), self._confirmed)
                     updates.setdefault(index, []).append(request)
         for index in updates.keys() | draws.keys():
-            *earlier, last = updates.get(index) or [Request(b"", b"", 0)]
+            *earlier, last = updates.get(index) or [Request(_NOTHING, _NOTHING, 0)]
             if answers is not None and index in draws:
                 # Messages that are joined end to end parse as one.
-                last.payload += draws[index]
+                last.payload = Frame.of(*last.payload.buffers, draws[index])
                 last.answer = functools.partial(_deliver, answers, index)
             for request in (*earlier, last):
                 self.streams[index].send(request)

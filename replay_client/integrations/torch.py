@@ -81,6 +81,8 @@ def _holds_text(leaf: Any) -> bool:
 
 
 def _map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    if type(nest) is np.ndarray and not nest.dtype.hasobject:  # the usual leaf, and quicker
+        return function(nest)
     if nest is None or isinstance(nest, str | bytes) or _holds_text(nest):
         return nest
     if isinstance(nest, Ragged):

@@ -13,6 +13,7 @@ from replay_client.session.stream import Request, Stream, refusal_error
 from replay_common.errors import ReplayError, TableDroppedError
 from replay_common.settings import TableSpec
 from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.framing import Frame
 
 _EXPLAIN_TIMEOUT = 1.0  # seconds that the shard gets to say why a call is waiting
 
@@ -86,7 +87,7 @@ class Calls:
             return call.answer(pb.QueueResponse(refusal=pb.Refusal(reason=str(error))))
         unanswered = self._unanswered.setdefault(stream, [])
         unanswered.append(call)
-        payload = call.payload
+        payload = Frame.of(call.payload)
         stream.send(Request(payload, payload, 0, lambda reply: unanswered.pop(0).answer(reply)))
 
     def ask(self, request: pb.QueueRequest) -> pb.QueueResponse:

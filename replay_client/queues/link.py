@@ -21,7 +21,7 @@ from replay_common.arrays import spans
 from replay_common.errors import InputEndedError, UnavailableError
 from replay_common.groups import Groups
 from replay_common.wire import replay_pb2 as pb
-from replay_common.wire.framing import frame, serialized
+from replay_common.wire.framing import Frame, frame, serialized
 from replay_common.wire.queues import write_groups
 
 # An actor may have as many rows unconfirmed as the queue has room for. When it is full, that is
@@ -142,7 +142,7 @@ class QueueLink(TableLink):
         request = pb.QueueRequest()
         insert = request.Insert(sequence=self._sequence, stage=self.spec.stages[stage])
         framed = write_groups(insert.GROUPS_FIELD_NUMBER, groups)
-        payload = serialized(request, frame(request.INSERT_FIELD_NUMBER, insert, framed))
+        payload = Frame.of(serialized(request, frame(request.INSERT_FIELD_NUMBER, insert, framed)))
         self._sequence += len(groups)
         self._in_flight, self._is_busy = self._in_flight + 1, True
         self._open().send(Request(payload, payload, groups.rows, self._answered))

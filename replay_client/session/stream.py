@@ -22,6 +22,7 @@ from replay_common.errors import (
 )
 from replay_common.limits import MIB
 from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.framing import Frame
 
 _BACKLOG_BYTES = 8 * MIB
 _REQUEST_OVERHEAD = 1024  # bytes added to each request's, so that tiny ones fill the backlog too
@@ -35,8 +36,8 @@ _ERRORS = {
 
 @dataclass(slots=True, eq=False)
 class Request:
-    payload: bytes
-    resend: bytes  # what to send if the connection breaks first: the payload without any draw
+    payload: Frame  # whose buffers nobody changes
+    resend: Frame  # what to send if the connection breaks first: the payload without any draw
     count: int  # of steps or priority updates
     # Called once, on the stream's thread: with the response and any attachments, or with None if
     # the connection broke and `resend` is not the payload itself.
@@ -97,10 +98,10 @@ class Stream:
         with self._lock:
             self._pending.append(request)
             self.sent += 1
-            if request.resend:
+            if request.resend.size:
                 self._last_write = self.sent
             self.unconfirmed += request.count
-            self._bytes += len(request.resend) + _REQUEST_OVERHEAD
+            self._bytes += request.resend.size + _REQUEST_OVERHEAD
             if self._is_open and self._call is not None:
                 self._call.send(request.payload)
 
@@ -150,7 +151,7 @@ class Stream:
             return None
         with self._lock:
             self._call = call
-            call.send(self._opening.SerializeToString())
+            call.send(Frame.of(self._opening.SerializeToString()))
             if self._closed.is_set():
                 call.cancel()
         return call
@@ -202,7 +203,7 @@ class Stream:
             self._pending.popleft()
             self._answered += 1
             self.unconfirmed -= request.count
-            self._bytes -= len(request.resend) + _REQUEST_OVERHEAD
+            self._bytes -= request.resend.size + _REQUEST_OVERHEAD
         self._changed.notify()
 
     def _disconnected(self) -> None:

@@ -14,6 +14,7 @@ from replay_common.errors import (
     UnavailableError,
 )
 from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.framing import Frame
 
 LONGEST_PAUSE = 2.0  # seconds that a fork waits for a connection to pause, and the reverse
 
@@ -53,7 +54,7 @@ class Responses(Protocol):
 class Call(Protocol):
     """A stream both ways. One thread iterates, and one at a time sends."""
 
-    def send(self, request: bytes) -> None:
+    def send(self, request: Frame) -> None:
         """Never blocks. What can't be sent is lost, and the iteration then ends."""
 
     def __iter__(self) -> Iterator[tuple[Any, list[Rows]]]:

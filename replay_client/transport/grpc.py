@@ -28,6 +28,7 @@ from replay_common.recycling import recycled
 from replay_common.tls import handshake_fault, read_pems
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.attachments import ATTACHMENTS_KEY, read_piece
+from replay_common.wire.framing import Frame
 from replay_common.wire.versions import PROTOCOL
 
 _NO_ANSWER = {
@@ -159,8 +160,8 @@ class _Call:
     ) -> None:
         self._kind, self._outgoing, self._responses = kind, outgoing, responses
 
-    def send(self, request: bytes) -> None:
-        self._outgoing.put(request)
+    def send(self, request: Frame) -> None:
+        self._outgoing.put(b"".join(request.buffers))
 
     def __iter__(self) -> Iterator[tuple[Any, list[Rows]]]:
         attachments: list[Rows] = []

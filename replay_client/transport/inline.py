@@ -11,6 +11,7 @@ from replay_common.arrays import Rows
 from replay_common.connection import Access
 from replay_common.errors import InvalidInputError, ReplayError
 from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.framing import Frame
 
 
 class InlineConnection:
@@ -69,7 +70,7 @@ class InlineConnection:
         """A call that has had all its requests."""
         call = self.stream(method)
         for request in (*requests, None):
-            call.send(request)
+            call.put(request)
         return call
 
 
@@ -80,8 +81,11 @@ class _Call:
         self._kind, self._address = response_type(method), address
         responses = self._responses = queue.SimpleQueue[tuple[Any, list[Rows]] | None]()
         call = shard.open(method, token, lambda *response: responses.put(response))
-        self.send, self.ended = call.put, call.ended
+        self.put, self.ended = call.put, call.ended
         self.ended.add_done_callback(lambda _: responses.put(None))
+
+    def send(self, request: Frame) -> None:
+        self.put(b"".join(request.buffers))
 
     def __iter__(self) -> Iterator[tuple[Any, list[Rows]]]:
         for response, attachments in iter(self._responses.get, None):

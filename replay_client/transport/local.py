@@ -14,9 +14,12 @@ from replay_client.transport.grpc import ENDLESS, GrpcConnection
 from replay_client.transport.local_call import LocalCall
 from replay_common.connection import Access
 from replay_common.errors import ReplayError
+from replay_common.limits import MIB
 from replay_common.wire import replay_pb2 as pb
+from replay_common.wire.framing import Frame
 from replay_common.wire.local import HELLO, METHODS, socket_address
 
+_SEND_BYTES = 2 * MIB  # Linux doubles it, within its limit. Then a usual request goes at once.
 _DESCRIBE_TIMEOUT = 5.0  # seconds
 
 
@@ -80,6 +83,7 @@ class LocalConnection(GrpcConnection):
             return None
         with contextlib.ExitStack() as on_failure, contextlib.suppress(OSError):
             opened = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+            opened.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BYTES)
             opened.setblocking(False)  # or a frozen shard's full backlog would hold the caller
             with socket_address(door.name, self._directory if door.in_directory else None) as path:
                 opened.connect(path)
@@ -93,7 +97,7 @@ class _Ended:
     def __init__(self, error: BaseException | None) -> None:
         self._errors = [error] if error else []
 
-    def send(self, request: bytes) -> None:
+    def send(self, request: Frame) -> None:
         pass
 
     def __iter__(self) -> Iterator[Any]:

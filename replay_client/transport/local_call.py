@@ -19,9 +19,12 @@ from replay_common.arrays import Rows
 from replay_common.errors import ReplayError
 from replay_common.limits import MIB
 from replay_common.recycling import recycled
-from replay_common.wire.local import HEADER, Kind
+from replay_common.wire.attachments import parts_of
+from replay_common.wire.framing import Frame
+from replay_common.wire.local import HEADER, MOST_BUFFERS, Kind, unsent
 
 _READ_BYTES = 64 * 1024  # malloc is slow with more
+_AT_ONCE = int(socket.MSG_DONTWAIT | getattr(socket, "MSG_NOSIGNAL", 0))
 _MOST_DESCRIPTORS = 253  # that Linux passes at once
 _WORTH_A_NOTICE = 4 * MIB  # A smaller buffer goes back with the next request.
 
@@ -44,9 +47,7 @@ class LocalCall:
         self._descriptors: collections.deque[int] = collections.deque()
         self._buffers: dict[int, mmap.mmap] = {}
         self._notices = collections.deque([hello])  # to send before the next request
-        self._backlog: collections.deque[Any] = (
-            collections.deque()
-        )  # what the socket had no room for
+        self._backlog = collections.deque[Any]()  # what the socket had no room for
         self._sending = threading.Lock()
         self._wake = queue.SimpleQueue[bool]()  # for the writer's thread. False ends it.
         self._errors: list[ReplayError] = []
@@ -71,8 +72,8 @@ class LocalCall:
 
     # Sending.
 
-    def send(self, request: bytes) -> None:
-        parts: list[Any] = [HEADER.pack(Kind.MESSAGE, 0, len(request)), request]
+    def send(self, request: Frame) -> None:
+        parts: list[Any] = [HEADER.pack(Kind.MESSAGE, 0, request.size), *parts_of(request)]
         if self._backlog or not self._sending.acquire(blocking=False):
             self._backlog += parts
             return self._wake.put(True)
@@ -80,14 +81,11 @@ class LocalCall:
             if self._notices:
                 parts[0] = self._take_notices() + parts[0]
             try:
-                sent = self._socket.sendmsg(parts, (), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                sent = self._socket.sendmsg(parts[:MOST_BUFFERS], (), _AT_ONCE)
             except OSError:  # It is full; or it is broken, which the reader finds out too.
                 sent = 0
-            if sent < len(parts[0]) + len(request):
-                self._backlog += (
-                    parts[0][sent:],
-                    memoryview(request)[max(sent - len(parts[0]), 0) :],
-                )
+            if sent < len(parts[0]) + request.size:
+                self._backlog += unsent(parts, sent)
                 self._wake.put(True)
         finally:
             self._sending.release()

@@ -19,8 +19,6 @@ from replay_common.schema import Schema
 from replay_common.steps import RUN, TRUNCATED, Steps
 
 _EPISODE_KEYS = ("obs", "action", "reward", "terminated", "truncated")
-# Of blobs. Smaller pieces would each fill a request, where those of fixed items mostly go in pairs.
-_PIECE_BYTES = 2 * USUAL_BYTES
 
 
 def insert_batch(outbox: Outbox, batch: Any, priorities: Any) -> None:
@@ -145,7 +143,7 @@ def _send(outbox: Outbox, steps: Steps) -> None:
     if outbox.scale:
         outbox.scale.check(int(sizes.max(initial=0)))
     try:
-        for span in spans(sizes, outbox.request_steps, _PIECE_BYTES):
+        for span in spans(sizes, outbox.request_steps, USUAL_BYTES):
             if span.start:
                 outbox.make_room()
             stop = span.stop

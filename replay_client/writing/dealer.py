@@ -15,12 +15,13 @@ from replay_client.session.stream import Request, Stream
 from replay_client.writing.request_size import split_requests
 from replay_common.arrays import Array
 from replay_common.errors import ReplayError
+from replay_common.recycling import keep_freed_memory
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
 from replay_common.steps import LatePriorities, Steps
 from replay_common.wire import inserts
 from replay_common.wire import replay_pb2 as pb
-from replay_common.wire.framing import Frame, serialized
+from replay_common.wire.framing import Frame, joined_frames
 from replay_common.wire.schemas import write_schema
 
 _MOVE_AFTER = 2.0  # seconds that an open episode stays with a shard that is down
@@ -44,6 +45,7 @@ class Dealer:
         self._homes: dict[int, int] = {}  # the shard of each open episode
         # For each shard, the stamps of its steps whose priority is still to come.
         self._awaited = [np.zeros(0, np.int64)] * len(cluster.shards)
+        keep_freed_memory()
         sender = secrets.randbits(63) + 1
         opening = pb.InsertRequest(
             open=pb.InsertRequest.Open(table=table, schema=write_schema(schema), writer=sender)
@@ -204,7 +206,7 @@ class Dealer:
 
 def _send(stream: Stream, request: pb.InsertRequest, *frames: Frame, count: int = 0) -> None:
     request.sequence = stream.sent + 1
-    payload = serialized(request, *frames)
+    payload = joined_frames(request, frames)
     stream.send(Request(payload, payload, count))
 
 

@@ -11,7 +11,7 @@ from replay_common.schema import Schema
 from replay_common.settings import TableSpec
 from replay_common.steps import Steps
 
-USUAL_BYTES = limits.MIB
+USUAL_BYTES = 2 * limits.MIB
 _USUAL_BYTES_TO_PACK = 4 * limits.MIB  # more, since they shrink before they are sent
 USUAL_STEPS = 16_384
 _MOST_BYTES = 64 * limits.MIB  # unless one step is larger

@@ -61,7 +61,9 @@ class SingleWriter(Writer):
             )
         if final_obs is not None:
             raise InvalidInputError("final_obs is for writers with autoreset='same_step'")
-        if type(terminated) in _BOOLS and type(truncated) in _BOOLS:
+        if terminated is False and truncated is False:
+            ending = 0
+        elif type(terminated) in _BOOLS and type(truncated) in _BOOLS:
             ending = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
         else:
             ending = int(endings(terminated, truncated, ()))

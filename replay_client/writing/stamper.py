@@ -64,6 +64,8 @@ class Stamper:
         self, steps: Steps | None, given: list[tuple[Array, Array]]
     ) -> LatePriorities | None:
         """Gives these steps their priorities. Returns those that are for steps sent before."""
+        if not given and not self._any_lag:
+            return None
         stamps, values = map(np.concatenate, zip(_NO_PRIORITIES, *given, strict=True))
         known, current = ~np.isnan(values), stamps >= self._first_unsent
         if steps is not None and steps.stamps is not None and (known & current).any():

@@ -83,14 +83,15 @@ class VectorWriter(Writer):
         outbox, (stored, restarting) = self._outbox, self._state
         if outbox.needs_check:
             outbox.check()
-        if not (ready := stored | restarting).all():
+        # `count_nonzero` takes a fifth of the time of `all` or `any`.
+        if np.count_nonzero(ready := stored | restarting) < self._width:
             raise InvalidInputError(
                 f"no episode is open in environments {np.flatnonzero(~ready)[:20].tolist()}: call "
                 f"writer.reset(obs, mask) first, and with autoreset='disabled' after each ending"
             )
         ending = endings(terminated, truncated, self._lead) * stored
         ended = ending != 0
-        any_ended = bool(ended.any())
+        any_ended = bool(np.count_nonzero(ended))
         if any_ended or final_obs is not None:
             final_obs = self._find_final_obs(final_obs, info, ended)
         if priority is not None:
@@ -122,7 +123,7 @@ class VectorWriter(Writer):
         state, starting = self._state, None
         if self._mode == "same_step":
             starting = ended if any_ended else None
-        elif any_ended or restarting.any():
+        elif any_ended or np.count_nonzero(restarting):
             starting = restarting
             state = ~ended, ended if self._mode == "next_step" else restarting
             self._refuse_steps()

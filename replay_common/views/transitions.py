@@ -72,7 +72,7 @@ class Transitions(View):
         return frames + step.rest + (self.n_step - 1) * step.reward
 
     def gather(self, reader: Reader, slots: Array) -> Outputs:
-        powers = self.gamma ** np.arange(self.n_step + 1)
+        powers = _powers(self.gamma, self.n_step)
         ahead = reader.ahead(slots, self.n_step)  # [n_step + 1, batch]
         taken: Array | int = 1  # steps in each transition: fewer than n_step at an episode's end
         draws: Array | slice = slice(None)
@@ -94,7 +94,12 @@ class Transitions(View):
             **reader.observations("next_obs", last),  # while their neighbours are in the cache
             **reader.rows("action", slots),
             **rewards,
-            ("discount", None): ~flags["terminated", None] * powers.astype(np.float32)[taken],
+            ("discount", None): ~flags["terminated", None] * np.float32(powers[taken]),
             **flags,
             **reader.rows("extras", slots),
         }
+
+
+@functools.lru_cache(maxsize=64)
+def _powers(gamma: float, highest: int) -> Array:
+    return gamma ** np.arange(highest + 1)

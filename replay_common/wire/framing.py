@@ -24,6 +24,10 @@ class Frame(NamedTuple):
     buffers: list[Any]  # bytes and contiguous arrays
     size: int
 
+    @classmethod
+    def of(cls, *parts: bytes) -> "Frame":
+        return cls(list(parts), sum(map(len, parts)))
+
 
 def serialized(message: Message, *frames: Frame) -> bytes:
     return b"".join(joined_frames(message, frames).buffers)

@@ -6,11 +6,13 @@ import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 METHODS = "Insert", "Sample", "Queue"
 TICKET_BYTES = 16
 HELLO = struct.Struct(f"<{TICKET_BYTES}sI")  # the ticket, and the method's place in METHODS
 HEADER = struct.Struct("<IIQ")  # a kind, a number, and a size
+MOST_BUFFERS = 1024  # in one call of sendmsg
 
 
 class Kind(enum.IntEnum):
@@ -22,6 +24,15 @@ class Kind(enum.IntEnum):
     RETURN = 4  # from the client: the shard may write to it again
     FORGET = 5  # from either: it is never used again
     END = 6  # from the shard. Its number is a gRPC status, and the reason follows.
+
+
+def unsent(parts: list[Any], sent: int) -> list[Any]:
+    """What is left of these buffers of bytes, once so many have been sent."""
+    for at, part in enumerate(parts):
+        if sent < len(part):
+            return [memoryview(part)[sent:], *parts[at + 1 :]]
+        sent -= len(part)
+    return []
 
 
 @contextlib.contextmanager

@@ -48,7 +48,8 @@ class Recorder:
 
     def __init__(self, writer: Writer, nest: Nest, n_envs: int, autoreset: str | None) -> None:
         self._writer, self._nest, self._autoreset = writer, nest, autoreset
-        self._seen: list[Array] = []  # the bytes of the last `next_obs`
+        self._seen: list[bytes] = []  # the bytes of the last `next_obs`
+        self._nowhere = np.zeros(n_envs, bool)
         self._closed = np.ones(n_envs, bool)  # where the writer needs a reset
         self._awaiting_reset: Array | None = None
         self._resetting: Array | None = None  # where the next add is a reset, and is left out
@@ -67,22 +68,24 @@ class Recorder:
         if may_reset_later and self._autoreset is None and not has_truncations:
             self._warn_once(_RESETS_UNSEEN)
 
-        jumped = np.zeros_like(self._closed)  # where `obs` is not the last `next_obs`
+        jumped = self._nowhere  # where `obs` is not the last `next_obs`
         for array, seen in zip(added.obs, self._seen, strict=False):
-            jumped |= (as_rows(array) != seen).any(axis=1)
+            if array.tobytes() != seen:
+                rows = as_rows(array)
+                jumped = jumped | (rows != np.ndarray(rows.shape, np.uint8, seen)).any(axis=1)
         awaiting = self._awaiting_reset
         if awaiting is not None and (awaiting & ~jumped & (added.reward == 0)).any():
             self._warn_once(_RESET_SEEN)
-        if (starting := jumped | self._closed).any():
+        if np.count_nonzero(starting := jumped | self._closed):
             self._writer.reset(unflatten(self._nest, iter(added.obs)), starting)
             self._closed = starting  # if the step is refused, these need their reset again
         next_obs = unflatten(self._nest, iter(added.next_obs))
         outcome = added.reward, added.terminated, added.truncated
         self._writer.step(added.action, next_obs, *outcome, extras=added.extras)
 
-        self._seen = [as_rows(array).copy() for array in added.next_obs]
+        self._seen = [array.tobytes() for array in added.next_obs]
         ended = added.terminated | added.truncated
-        self._closed = np.zeros_like(ended) if skips_resets else ended
+        self._closed = self._nowhere if skips_resets else ended
         self._awaiting_reset = self._closed if may_reset_later and self._closed.any() else None
         left_out, self._resetting = self._resetting, None
         stored = None if left_out is None else ~left_out | starting

@@ -1,5 +1,6 @@
 """Gymnasium spaces as nests of fields, and values in the shapes that Stable-Baselines3 uses."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -51,7 +52,7 @@ def column(field: Field, value: Any, n_envs: int) -> Array:
     """
     array, shape = as_array(value, field.path), (n_envs, *field.shape)
     if array.shape != shape:
-        flat = field.path == "action" and array.shape == (n_envs, np.prod(field.shape))
+        flat = field.path == "action" and array.shape == (n_envs, math.prod(field.shape))
         if not flat and array.squeeze().shape != tuple(length for length in shape if length != 1):
             raise InvalidInputError(
                 f"{field.path}: expected shape {shape}, as the buffer has n_envs={n_envs}; "

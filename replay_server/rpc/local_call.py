@@ -17,15 +17,15 @@ from replay_common.errors import InvalidInputError
 from replay_common.wire.attachments import copy_into, parts_of
 from replay_common.wire.drawn import Attaching
 from replay_common.wire.framing import Frame
-from replay_common.wire.local import HEADER, Kind
+from replay_common.wire.local import HEADER, MOST_BUFFERS, Kind, unsent
 from replay_server.rpc.direct import DirectCall
 from replay_server.rpc.lending import Allowance, Buffer, Lender
 
 _LEAST_LENT = 128 * 1024  # bytes. Fewer fit in the socket at once, and are as quick that way.
 _LEAST_ATTACHED = 2 * _LEAST_LENT
 _READ_BYTES = 64 * 1024  # malloc is slow with more
+_MOST_READ = 4 * limits.MIB
 _READ_AHEAD = limits.MIB  # of requests that wait their turn
-_MOST_BUFFERS = 1024  # in one call of sendmsg
 _TIDY_EVERY = 1.0  # seconds
 _CREDENTIALS = struct.Struct("3i")  # a process, a user and a group
 
@@ -41,6 +41,7 @@ class LocalCall(DirectCall):
         self._unread = bytearray()
         self._large: list[bytes] = []  # the pieces so far of a request that `_unread` lacks
         self._lacking = 0  # of its bytes
+        self._read_bytes = _READ_BYTES
         self._requests: collections.deque[bytes | InvalidInputError] = collections.deque()
         self._waiting_bytes, self._is_reading = 0, False
         self._arrival: asyncio.Future[None] | None = None
@@ -80,7 +81,7 @@ class LocalCall(DirectCall):
 
     def _receive(self) -> None:
         try:
-            data = self._socket.recv(min(self._lacking, limits.MIB) or _READ_BYTES)
+            data = self._socket.recv(min(self._lacking, _MOST_READ) or self._read_bytes)
         except BlockingIOError:
             return
         except OSError:
@@ -108,10 +109,12 @@ class LocalCall(DirectCall):
             if kind == Kind.MESSAGE and not number and size <= limits.MAX_REQUEST_BYTES:
                 request = bytes(unread[:size])
                 del unread[:size]
+                # After a large one, read a header alone: then the next may need no joining.
+                self._read_bytes = HEADER.size if size > _READ_BYTES else _READ_BYTES
                 if len(request) == size:
                     self._arrived(request)
                 else:
-                    self._large, self._lacking = [request], size - len(request)
+                    self._large, self._lacking = [request] if request else [], size - len(request)
             elif kind == Kind.RETURN and not size:
                 self._lender.take_back(number)
                 self._tidy_soon()
@@ -182,10 +185,9 @@ class LocalCall(DirectCall):
                 descriptors = array.array("i", lender.made.values())
                 control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)]
         self._is_sending = self._has_sent = True
-        at = 0
-        while at < len(frames):
+        while frames:
             try:
-                sent = self._socket.sendmsg(frames[at : at + _MOST_BUFFERS], control)
+                sent = self._socket.sendmsg(frames[:MOST_BUFFERS], control)
             except BlockingIOError:
                 await self._writable()
                 continue
@@ -194,10 +196,7 @@ class LocalCall(DirectCall):
             if control:
                 lender.close_descriptors()
                 control = []
-            while at < len(frames) and sent >= len(frames[at]):
-                sent, at = sent - len(frames[at]), at + 1
-            if sent:
-                frames[at] = memoryview(frames[at])[sent:]
+            frames = unsent(frames, sent)
         self._is_sending = False
 
     async def _writable(self) -> None:

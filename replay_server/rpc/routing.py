@@ -1,5 +1,6 @@
 """Connects the service's calls to the methods that answer them, and their errors to statuses."""
 
+import asyncio
 import functools
 import logging
 import re
@@ -101,6 +102,8 @@ def _guarded(
             await context.abort(grpc.StatusCode.NOT_FOUND, reason_for(error, context))
         except (InvalidInputError, DecodeError) as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, reason_for(error, context))
+        except grpc.aio.InternalError:  # A write has found its client gone, which gRPC would log.
+            raise asyncio.CancelledError from None
         except grpc.aio.BaseError:  # the call is over already
             raise
         except Exception as error:  # left to gRPC, it would look like a broken connection
