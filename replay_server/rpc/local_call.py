@@ -22,7 +22,6 @@ from replay_server.rpc.direct import DirectCall
 from replay_server.rpc.lending import Allowance, Buffer, Lender
 
 _LEAST_LENT = 128 * 1024  # bytes. Fewer fit in the socket at once, and are as quick that way.
-_LEAST_ATTACHED = 2 * _LEAST_LENT
 _READ_BYTES = 64 * 1024  # malloc is slow with more
 _MOST_READ = 4 * limits.MIB
 _READ_AHEAD = limits.MIB  # of requests that wait their turn
@@ -31,7 +30,7 @@ _CREDENTIALS = struct.Struct("3i")  # a process, a user and a group
 
 
 class LocalCall(DirectCall):
-    attaching = Attaching(least_bytes=_LEAST_ATTACHED, most_growth=math.inf)
+    attaching = Attaching(least_bytes=_LEAST_LENT, most_growth=math.inf)
 
     def __init__(self, client: socket.socket, allowance: Allowance) -> None:
         credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
@@ -142,7 +141,7 @@ class LocalCall(DirectCall):
 
     def lend(self, shape: tuple[int, ...]) -> Rows | None:
         size = math.prod(shape)
-        if size < _LEAST_ATTACHED or (buffer := self._lender.lend(size)) is None:
+        if size < _LEAST_LENT or (buffer := self._lender.lend(size)) is None:
             return None
         rows = buffer.memory[:size].reshape(shape)
         self._filled[id(rows)] = rows, buffer
