@@ -9,13 +9,12 @@ import struct
 from collections.abc import Sequence
 
 import cramjam
-from xxhash import xxh32_intdigest
 
 from replay_common.chunks import MAX_CHUNK_ROWS, MIN_ROW_BYTES
 
 _MOST_BLOCK_BYTES = 256 * 1024
-_DESCRIPTOR = b"\x60\x50"  # of a frame: its blocks are independent, and unpack to at most that
-_FRAME_START = b"\x04\x22\x4d\x18" + _DESCRIPTOR + bytes([xxh32_intdigest(_DESCRIPTOR) >> 8 & 255])
+# A magic number; that blocks are independent; that they unpack to at most that; and a checksum.
+_FRAME_START = bytes.fromhex("04224d18 60 50 fb")
 _length = struct.Struct("<I").pack
 
 

@@ -1,4 +1,4 @@
-"""Avoids page faults. Fresh memory can cost more than all the work of filling it."""
+"""Batches without page faults. Fresh memory can cost more than all the work of filling it."""
 
 import collections
 import math
@@ -13,15 +13,6 @@ _SMALL = MIB
 _SPARE_BYTES = 256 * MIB  # the most that is kept for reuse
 
 _spares: collections.deque[Rows] = collections.deque(maxlen=16)
-
-
-def keep_freed_memory() -> None:
-    """Has glibc reuse the memory of messages, instead of giving it back and faulting it in again.
-
-    It raises its thresholds for that to the size of the largest block that it has seen freed.
-    This one is never touched, so it takes no room.
-    """
-    np.empty(16 * MIB, np.uint8)
 
 
 def recycled(shape: tuple[int, ...]) -> Rows:

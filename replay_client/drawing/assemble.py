@@ -11,7 +11,10 @@ from replay_common.arrays import Array, picked
 from replay_common.chunks import Chunks
 from replay_common.drawn import Drawn, Values
 from replay_common.nests import Branch, unflatten
+from replay_common.recycling import recycled
 from replay_common.views.choice import Choice, only
+
+_LARGE_ROW = 1024  # bytes
 
 Complete = Callable[[Values, Choice], Values]  # a view's `Completion`, with its source of chance
 
@@ -56,7 +59,10 @@ class Unfinished(NamedTuple):
 def assemble(fetched: Round, complete: Complete | None, mix: Mix | None = None) -> list[Unfinished]:
     """The results share no memory."""
     parts, order, choice, batches = fetched
-    drawn = _concatenate(parts)
+    if choice.view.length_varies:  # so only the view can put the draws in order
+        drawn = _merged(parts, None)
+    else:
+        drawn, order = _merged(parts, order), None
     choice.view.check_batch(drawn, choice.step)
     drawn.outputs = choice.view.arrange(drawn.outputs, order)
     if complete is None:  # a completion may need more than the user asked for
@@ -144,9 +150,9 @@ def _decoded(drawn: Drawn, batches: int) -> Values:
     return decoded
 
 
-def _concatenate(parts: list[Drawn]) -> Drawn:
+def _merged(parts: list[Drawn], order: Array | None) -> Drawn:
     first = parts[0]
-    if len(parts) == 1:
+    if len(parts) == 1 and order is None:
         return first
     chunked = set(first.chunks).intersection(*(part.chunks for part in parts))
     for part in parts:  # one table of a mixture may compress what another doesn't
@@ -165,8 +171,22 @@ def _concatenate(parts: list[Drawn]) -> Drawn:
         )
     return Drawn(
         first.schema,
-        {label: np.concatenate([part.outputs[label] for part in parts]) for label in first.outputs},
+        {
+            label: _in_order([part.outputs[label] for part in parts], order)
+            for label in first.outputs
+        },
         chunks,
-        np.concatenate([part.keys for part in parts]),
-        np.concatenate([part.probabilities for part in parts]),
+        _in_order([part.keys for part in parts], order),
+        _in_order([part.probabilities for part in parts], order),
     )
+
+
+def _in_order(arrays: list[Array], order: Array | None) -> Array:
+    """`order` is a permutation of their rows, end to end. Large rows are copied only once."""
+    first = arrays[0]
+    if order is None or first.dtype != np.uint8 or first[:1].nbytes < _LARGE_ROW:
+        return picked(np.concatenate(arrays), order)
+    result, places = recycled((len(order), *first.shape[1:])), order.argsort()
+    for array in arrays:
+        result[places[: len(array)]], places = array, places[len(array) :]
+    return result

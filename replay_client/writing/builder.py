@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replay_client.writing.shelf import Shelved
 from replay_common.arrays import Array
 from replay_common.fields import Copies
 from replay_common.schema import Schema
@@ -85,7 +86,7 @@ class BulkBuilder(StepBuilder):
 
     def __init__(self, schema: Schema) -> None:
         super().__init__(schema)
-        self._parts: list[Steps] = []
+        self._parts: list[Steps | Shelved] = []
 
     def add_rows(self, rows: Iterable[Entry], stamp: int) -> int:
         flat, stride = list(itertools.chain.from_iterable(rows)), FIELDS + len(self.schema.fields)
@@ -104,6 +105,13 @@ class BulkBuilder(StepBuilder):
         self._parts.append(steps)
         return []
 
+    def add_shelved(self, items: Shelved, stamp: int) -> list[int]:
+        items.stamp, last = stamp, self._parts[-1] if self._parts else None
+        if not (isinstance(last, Shelved) and last.extend(items)):
+            self._parts.append(items)
+        return []
+
     def build(self) -> BuiltSteps | None:
-        parts, self._parts = self._parts, []
+        parts = [each.steps() if isinstance(each, Shelved) else each for each in self._parts]
+        self._parts = []
         return BuiltSteps(Steps.concatenate(parts), None) if parts else None

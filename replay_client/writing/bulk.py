@@ -138,6 +138,8 @@ def _send(outbox: Outbox, steps: Steps) -> None:
     """`steps` are items or one run, in the caller's memory. An error may leave the first pieces."""
     assert outbox.schema is not None
     if not outbox.scale and 0 < steps.count <= outbox.request_steps:  # the usual call, and quicker
+        if outbox.has_shelves:
+            return outbox.commit_items(steps)
         return outbox.commit_steps(_piece(steps, 0, steps.count), 0)
     sizes, stop = steps.blob_bytes(outbox.schema.varying), 0
     if outbox.scale:

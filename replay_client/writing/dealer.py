@@ -15,7 +15,6 @@ from replay_client.session.stream import Request, Stream
 from replay_client.writing.request_size import split_requests
 from replay_common.arrays import Array
 from replay_common.errors import ReplayError
-from replay_common.recycling import keep_freed_memory
 from replay_common.schema import Schema
 from replay_common.settings import TableSpec
 from replay_common.steps import LatePriorities, Steps
@@ -45,7 +44,6 @@ class Dealer:
         self._homes: dict[int, int] = {}  # the shard of each open episode
         # For each shard, the stamps of its steps whose priority is still to come.
         self._awaited = [np.zeros(0, np.int64)] * len(cluster.shards)
-        keep_freed_memory()
         sender = secrets.randbits(63) + 1
         opening = pb.InsertRequest(
             open=pb.InsertRequest.Open(table=table, schema=write_schema(schema), writer=sender)

@@ -16,6 +16,7 @@ from replay_client.writing.builder import CLOSE, EVENT, Apply, BulkBuilder, Entr
 from replay_client.writing.dealer import Dealer
 from replay_client.writing.declaration import Declaration
 from replay_client.writing.request_size import BlobScale, chunk_rows, request_steps
+from replay_client.writing.shelf import Shelf
 from replay_client.writing.stamper import Stamper
 from replay_common import limits
 from replay_common.arrays import Array
@@ -35,7 +36,7 @@ class Outbox(TableLink):
         super().__init__(session, cluster, table)
         self.schema: Schema | None = None
         self.copy_item: Copier | None = None
-        self.request_steps = 1
+        self.request_steps, self.has_shelves = 1, False
         self.scale: BlobScale | None = None  # only if some fields vary in size
         self.declaration = Declaration(
             self, lambda schema, turn: self._worker.run(lambda: self._open(schema, turn))
@@ -43,6 +44,7 @@ class Outbox(TableLink):
         # These only tell when to send, so an interrupt that leaves them wrong loses nothing.
         self._unsent_steps, self._unsent_since = 0.0, 0.0
         self._schedule_at = 0  # the number of unsent steps at which `commit` calls `_schedule`
+        self._shelves: list[Shelf] = []  # with room for a request. A thread takes one out to use.
         self._writers_lock = threading.Lock()
         self._environments = 0
         self._widths: dict[StepBuilder, int] = {}  # of the writers that have begun and not closed
@@ -63,6 +65,8 @@ class Outbox(TableLink):
             raise ReplayError("the client was closed")
         self._chunk_rows = chunk_rows(schema, self.spec)
         self.request_steps = request_steps(schema, self.spec)
+        # An unconfirmed request keeps its shelf, so it must not be much smaller than that.
+        self.has_shelves = not (schema.episodic or schema.varying or self._chunk_rows)
         if schema.varying:
             self.scale = BlobScale(
                 schema,
@@ -118,6 +122,18 @@ class Outbox(TableLink):
         """Items, or one run, in memory that nobody else holds."""
         weight = self.scale.as_steps(steps.count, blob_bytes) if self.scale else 0
         self.commit_event(self._bulk, functools.partial(self._bulk.add, steps), steps.count, weight)
+
+    def commit_items(self, items: Steps) -> None:
+        """If it `has_shelves`: at most `request_steps`, in the caller's memory."""
+        assert self.schema is not None
+        try:
+            shelf = self._shelves.pop()
+        except IndexError:
+            shelf = Shelf(self.schema, 2 * self.request_steps)
+        add = functools.partial(self._bulk.add_shelved, shelf.put(items))
+        if shelf.used < self.request_steps:
+            self._shelves.append(shelf)
+        self.commit_event(self._bulk, add, items.count)
 
     def truncate(self, names: list[int]) -> None:
         self._post((EVENT, self._bulk, 0, lambda stamp: names))

@@ -15,8 +15,8 @@ import threading
 import time
 
 from replay_common.errors import ReplayError
-from replay_common.recycling import keep_freed_memory
 from replay_server.config import ShardConfig
+from replay_server.core.store.memory import keep_freed_memory
 from replay_server.process.launcher import CATALOGUE, ERRORS, READY
 from replay_server.rpc.serving import serving
 

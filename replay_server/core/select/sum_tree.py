@@ -76,17 +76,18 @@ class SumTree(Urn):
         tries = reach * self._heaviest / total  # for each draw
         if count * tries > _WALK_TRIES + count * _WALK_TRIES_EACH:
             return super().draw(rng, count)
-        kept, missing = [], count
-        while missing > 0:
-            nearly_always_enough = int((missing + 3 * missing**0.5 + 3) * tries)
-            picks, bars = rng.random((2, min(nearly_always_enough, _MOST_TRIES)))
+        kept, nearly_always_enough = [], int((count + 3 * count**0.5 + 3) * tries)
+        for start in range(0, nearly_always_enough, _MOST_TRIES):
+            picks, bars = rng.random((2, min(nearly_always_enough - start, _MOST_TRIES)))
             leaves = (picks * reach).astype(np.int64)
             if self._masses is not None:
                 leaves = leaves.compress(bars * self._heaviest < self._masses.take(leaves))
             if self._drawable is not None:
                 leaves = leaves.compress(self._drawable.take(leaves))
-            kept.append(leaves[:missing])
-            missing -= len(leaves)
+            kept.append(leaves[:count])
+            count -= len(kept[-1])
+        if count:
+            kept.append(super().draw(rng, count)[0])
         slots = kept[0] if len(kept) == 1 else np.concatenate(kept)
         return slots, self.masses(slots)
 

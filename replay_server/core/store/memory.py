@@ -4,12 +4,23 @@ import contextlib
 import ctypes
 import mmap
 
+import numpy as np
+
 from replay_common.errors import ReplayError
 from replay_common.limits import MIB
 
 _MADV_COLLAPSE = 25  # Linux 6.1 and later; the mmap module has no name for it
 _FREED_BYTES = 8 * MIB
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it, or needs it
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse the memory of messages, instead of giving it back and faulting it in again.
+
+    It raises its thresholds for that to the size of the largest block that it has seen freed.
+    This one is never touched, so it takes no room.
+    """
+    np.empty(16 * MIB, np.uint8)
 
 
 def trim_heap() -> None:

@@ -1,5 +1,7 @@
 """A call that is too large for one request is split, and stored."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -121,3 +123,33 @@ def test_large_values_are_split_by_their_sizes(actor, learner, table, call, monk
     assert limits.MIB < max(sizes) < 3 * limits.MIB
     data = learner.sample(table, 12, replace=False).data
     assert list(map(values.index, data["obs"])) == data["action"].tolist()
+
+
+@pytest.mark.table(kind="prioritized", alpha=1, epsilon=0, capacity=90_000)
+def test_batches_from_several_threads_keep_their_rows_and_priorities(server, table, actor, learner):
+    def write(first):
+        rng, number = np.random.default_rng(first), first
+        reused = np.zeros((3000, 40), np.int64)
+        while number < first + 15_000:
+            count = int(rng.choice([1, 7, 3000]))
+            numbers, rows = np.arange(number, number + count), reused[:count]
+            rows[:] = numbers[:, None]
+            if count == 7:  # the highest priority so far is 1
+                actor.insert_batch(table, {"rows": rows, "weight": np.ones(count)})
+            else:
+                weights = 1 / (1 + numbers % 3)
+                actor.insert_batch(table, {"rows": rows, "weight": weights}, weights)
+            actor.insert(table, {"rows": np.full(40, number + count), "weight": 1.0})
+            number += count + 1
+        return np.arange(first, number)
+
+    with ThreadPoolExecutor(3) as pool:
+        written = np.concatenate(list(pool.map(write, [0, 100_000, 200_000])))
+    actor.flush()
+    assert learner.info(table).size == len(written)
+    batch = learner.sample(table, 20_000)
+    rows, weights = batch.data["rows"], batch.data["weight"]
+    assert (rows == rows[:, :1]).all()
+    assert np.isin(rows[:, 0], written).all()
+    assert len(np.unique(rows[:, 0])) == len(np.unique(batch.keys))
+    np.testing.assert_allclose(batch.probabilities / weights, batch.probabilities[0] / weights[0])

@@ -318,11 +318,11 @@ class TableAgainstTwin(RuleBasedStateMachine):
             slots, rng = sorted(by_slot), np.random.default_rng(0)
             if newest:  # whose urn has an order of its own, so go through it from end to end
                 ranks = np.arange(0.25, drawable.urn.total, 0.5)  # no mass is below 0.5
-                found, counts = np.unique(drawable.urn.draw(ranks, rng), return_counts=True)
+                found, counts = np.unique(drawable.urn.slots_at(ranks, rng), return_counts=True)
                 assert np.abs(counts - [2 * by_slot[each] for each in found]).max() <= 1
             else:
                 sizes = np.array([by_slot[each] for each in slots])
-                found = drawable.urn.draw(np.cumsum(sizes) - sizes / 2, rng)
+                found = drawable.urn.slots_at(np.cumsum(sizes) - sizes / 2, rng)
             assert sorted(found) == slots
         return drawable
 

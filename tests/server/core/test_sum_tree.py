@@ -80,7 +80,7 @@ def test_a_part_gives_each_of_its_leaves_its_own_mass(size, weighted):
         expected, part = np.repeat(leaves, masses[leaves].astype(int)), tree.part(spans)
         assert part.total == len(expected)
         for shift in (0, 0.5) if len(expected) else ():
-            found = part.draw(np.arange(len(expected)) + shift, rng)
+            found = part.slots_at(np.arange(len(expected)) + shift, rng)
             np.testing.assert_array_equal(np.sort(found), expected)
 
 
@@ -93,6 +93,42 @@ def test_a_part_is_exact_beside_far_heavier_leaves(size):
     tree.touch(np.arange(size))
     part = tree.part([span])
     assert part.total == pytest.approx(math.fsum((masses * drawable)[span]), rel=1e-13, abs=0)
-    found = part.draw(np.append([0, np.nextafter(1, 0), 1], rng.random(500)) * part.total, rng)
+    found = part.slots_at(np.append([0, np.nextafter(1, 0), 1], rng.random(500)) * part.total, rng)
     assert drawable[found].all()
     assert span.start <= found.min() <= found.max() < span.stop
+
+
+@pytest.mark.parametrize("count", [3, 5000])
+@pytest.mark.parametrize("heaviest", [None, 4.0, 3000.0])
+@pytest.mark.parametrize(("size", "held"), [(48, 48), (70_000, 300), (70_000, 70_000)])
+def test_rejection_and_the_walk_both_draw_by_weight(size, held, heaviest, count):
+    rng = np.random.default_rng(0)
+    drawable = (np.arange(size) < held) & (rng.random(size) < 0.8)
+    drawable[held - 1] = True
+    masses = np.ones(size)
+    tree = SumTree(drawable, masses if heaviest else None)
+    tree.touch(np.arange(size))
+    tree.draw(rng, 1)
+    if heaviest:  # after a draw, so that the bound has to follow
+        masses[:] = rng.uniform(0.1, 2, size)
+        masses[held - 1] = heaviest
+        tree.touch(np.arange(size))
+    draws = [tree.draw(rng, count) for _ in range(max(1500 // count, 40))]
+    slots, found = map(np.concatenate, zip(*draws, strict=True))
+    assert len(slots) == len(draws) * count
+    assert drawable[slots].all()
+    np.testing.assert_array_equal(found, masses[slots])
+    # By eighths of the table and by weight, with the last leaf apart.
+    kinds = np.minimum(np.arange(size) * 8 // held, 7) * 2 + (masses > 1)
+    kinds[held - 1] = 16
+    expected = np.bincount(kinds, masses * drawable) / tree.total * len(slots)
+    seen = np.bincount(kinds[slots], minlength=17)
+    assert (np.abs(seen - expected) <= 4.5 * np.sqrt(expected) + 1).all()
+
+
+def test_a_weight_that_dwarfs_the_rest_is_walked_to():
+    masses = np.ones(100_000)
+    masses[77] = 1e30
+    tree = SumTree(None, masses)
+    tree.touch(np.arange(len(masses)))
+    assert (tree.draw(np.random.default_rng(0), 50_000)[0] == 77).all()

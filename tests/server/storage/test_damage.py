@@ -141,7 +141,7 @@ def too_few_rows(parts):
         ("rows", Code.SCHEMA, an_unknown_dtype, "intE2"),
         ("journal", Code.WRITE_BACK, a_field_that_is_not_there, "out of range"),
         ("snapshot", Code.WRITE_BACK, too_few_rows, "reshape"),
-        ("rows", Code.ROWS, a_chunk_that_does_not_unpack, "Decompression"),
+        ("rows", Code.ROWS, a_chunk_that_does_not_unpack, "(?i)decompression"),
     ],
 )
 def test_nonsense_under_a_sound_checksum_is_damage(tmp_path, prefix, code, forge, reason):
