@@ -89,18 +89,30 @@ class Field:
                 value = self.conform(value, lead)
             row.append(value.tobytes())
 
-        return self._scalar_copier(copy) if not shape and self.dtype in _STRUCT_CODES else copy
+        return self._scalar_copier(copy) if not lead and self.struct_types else copy
+
+    @property
+    def struct_code(self) -> str:
+        """For a value of one of the `struct_types`."""
+        return _STRUCT_CODES[self.dtype] if self.struct_types else f"{self.row_bytes}s"
+
+    @property
+    def struct_types(self) -> set[type]:
+        """Of scalars that `struct` packs as `conform` casts them, unless it raises or for a NaN."""
+        if self.shape or self.dtype not in _STRUCT_CODES:
+            return set()
+        dtype = dtype_named(self.dtype)
+        types: set[type] = {dtype.type, bool}
+        if dtype.kind == "f":
+            types |= {float, np.float32, np.float64}
+            if self.is_reward:
+                types |= {np.int32, np.int64}
+        elif dtype.kind != "b":
+            types |= {int, np.int32, np.int64}
+        return types
 
     def _scalar_copier(self, copy_any: Copier) -> Copier:
-        dtype = dtype_named(self.dtype)
-        as_bytes = struct.Struct("<" + _STRUCT_CODES[self.dtype]).pack
-        quick: set[type] = {dtype.type, bool}  # struct raises if one of these would not survive
-        if dtype.kind == "f":
-            quick |= {float, np.float32, np.float64}
-            if self.is_reward:
-                quick |= {np.int32, np.int64}
-        elif dtype.kind != "b":
-            quick |= {int, np.int32, np.int64}
+        as_bytes, quick = struct.Struct(f"<{self.struct_code}").pack, self.struct_types
 
         def copy(value: Any, row: list[Any]) -> None:
             if type(value) in quick and value == value:  # struct could change a NaN's bits

@@ -36,11 +36,13 @@ def actors_writing(ours: Ours, actors: int, writer: MakeWrite = step_writer) -> 
     """Actors that write as fast as they can, as threads of a few processes, each with a client."""
     processes, context = min(actors, MAX_PROCESSES), multiprocessing.get_context("spawn")
     ready, stop = context.Barrier(processes + 1, timeout=120), context.Event()
-    load, before = Load(), ours.inserted()
+    load = Load()
     with ProcessPoolExecutor(processes, context, _share, (ready, stop)) as pool:
         job = ours.address, ours.tape, actors // processes, writer
         futures = [pool.submit(_act, *job) for _ in range(processes)]
         try:
+            ready.wait()  # for each to have connected, and written once
+            before = ours.inserted()
             ready.wait()
             yield load
         finally:
@@ -85,8 +87,10 @@ def _act(address: str, tape: Tape, threads: int, writer: MakeWrite) -> Load:
     with ExitStack() as stack, ThreadPoolExecutor(threads) as pool:
         actors = [stack.enter_context(Actor(address)) for _ in range(threads)]
         writes = [writer(actor, tape) for actor in actors]
-        for actor in actors:
-            actor.info(TABLE)  # connects
+        for actor, write in zip(actors, writes, strict=True):
+            write()
+            actor.flush()
+        _ready.wait()
         _ready.wait()
         start = time.process_time()
         steps = sum(pool.map(write_until_stopped, actors, writes))

@@ -4,7 +4,7 @@ A caller only appends an entry. The rest is done by a `StepBuilder`, in the work
 An entry is one of:
 
 - A row, `(id(builder), ending, priority, *fields)`, for one item or one step. It holds only numbers
-  and bytes, so the garbage collector stops tracking it.
+  and bytes, so the garbage collector stops tracking it. A small step's is `(id(builder), record)`.
 - An event, `(EVENT, builder, steps, apply)`, for anything rarer. `apply` takes the stamp of the
   event's first step, and returns the names of the episodes to truncate.
 - A writer's end, `(CLOSE, builder)`.

@@ -1,11 +1,13 @@
 """The writer for one environment. `step` is the hottest path that an actor has."""
 
 import itertools
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from replay_client.writing import records
 from replay_client.writing.builder import (
     ENDING,
     FIELDS,
@@ -31,6 +33,7 @@ class SingleWriter(Writer):
     def __init__(self, actor: object, outbox: Outbox, lag: int) -> None:
         super().__init__(actor, outbox, (), lag)
         self._open = False
+        self._pack: records.Pack | None = None
 
     def reset(self, obs: Any, mask: Any = None) -> None:
         if mask is None or flags(mask, "mask", ()):
@@ -70,22 +73,28 @@ class SingleWriter(Writer):
         priority = NO_PRIORITY if priority is None else outbox.checked_priority(priority)
         if self._schema is None:
             self._first_step(action, obs, reward, extras)
-        row: list[Any] = [self._builder_id, ending, priority]
-        self._copy_obs(obs, row)
-        self._copy_action(action, row)
-        self._copy_reward(reward, row)
-        if extras is not None or self._has_extras:
-            self._copy_extras(extras, row)
-        weight = outbox.scale.weigh(row[FIELDS:]) if outbox.scale else 1
+        weight: float = 1
+        if (pack := self._pack) is not None and extras is None:
+            entry: Entry = self._builder_id, pack(ending, priority, obs, action, reward)
+        else:
+            row: list[Any] = [self._builder_id, ending, priority]
+            self._copy_obs(obs, row)
+            self._copy_action(action, row)
+            self._copy_reward(reward, row)
+            if extras is not None or self._has_extras:
+                self._copy_extras(extras, row)
+            entry, weight = tuple(row), outbox.scale.weigh(row[FIELDS:]) if outbox.scale else 1
         if ending:
             self._open = False
-        outbox.commit(tuple(row), weight)
+        outbox.commit(entry, weight)
 
     def _refuse_steps(self) -> None:
         self._open = False
 
     def _new_builder(self, schema: Schema) -> StepBuilder:
-        return _SingleBuilder(schema, int(self._first_names[0]), self._lag)
+        self._pack = records.packer(schema) if records.suits(schema) else None
+        kind = _SingleBuilder if self._pack is None else _RecordBuilder
+        return kind(schema, int(self._first_names[0]), self._lag)
 
 
 class _SingleBuilder(StepBuilder):
@@ -111,34 +120,61 @@ class _SingleBuilder(StepBuilder):
 
     def add_rows(self, rows: Iterable[Entry], stamp: int) -> int:
         """Only the last row can have an ending, since a reset must come before another."""
-        before = len(self._rows)
-        self._rows += itertools.chain.from_iterable(rows)
-        count = (len(self._rows) - before) // self._stride
+        count, ending, obs = self._keep(rows)
         self._spans.append((stamp, count))
-        last, start = self._rows[-self._stride :], self._length
+        start = self._length
         if start and self._runs:  # the last run goes on
             _, _, start, _, _ = self._runs.pop()
         else:
             self._first_obs.append(self._obs)
-        self._runs.append((0, self._name, start, self._length + count - start, last[ENDING]))
-        self._obs = last[FIELDS : FIELDS + self.schema.obs_fields]
-        self._length = 0 if last[ENDING] else self._length + count
+        self._runs.append((0, self._name, start, self._length + count - start, ending))
+        self._obs, self._length = obs, 0 if ending else self._length + count
         return count
 
     def build(self) -> BuiltSteps | None:
         if not self._runs:
             return None
-        split, columns = self.schema.obs_fields, []
-        for number, field in enumerate(self.schema.fields):
-            parts = self._rows[FIELDS + number :: self._stride]
-            if number < split:  # each run starts with one more observation
-                later, parts, done = parts, [], 0
-                for first, (*_, length, _) in zip(self._first_obs, self._runs, strict=True):
-                    parts += [first[number], *later[done : done + length]]
-                    done += length
-            columns.append(field.rows(parts, len(parts)))
+        split, (given, *columns) = self.schema.obs_fields, self._columns()
         runs, stamps = np.array(self._runs, RUN), ranges(*np.array(self._spans).T)
         steps = Steps(len(stamps), columns[:split], columns[split:], runs, stamps=stamps)
-        given = np.fromiter(self._rows[PRIORITY :: self._stride], np.float64, len(stamps))
         self._rows, self._spans, self._runs, self._first_obs = [], [], [], []
         return BuiltSteps(steps, self._lagged(stamps, given))
+
+    def _keep(self, rows: Iterable[Entry]) -> tuple[int, int, Copies]:
+        """Returns how many there are, and the last one's ending and observation."""
+        before = len(self._rows)
+        self._rows += itertools.chain.from_iterable(rows)
+        count, last = (len(self._rows) - before) // self._stride, self._rows[-self._stride :]
+        return count, last[ENDING], last[FIELDS : FIELDS + self.schema.obs_fields]
+
+    def _columns(self) -> list[Array]:
+        """The priorities, and then each field's rows."""
+        columns: list[Array] = [np.fromiter(self._rows[PRIORITY :: self._stride], np.float64)]
+        for number, field in enumerate(self.schema.fields):
+            parts = self._rows[FIELDS + number :: self._stride]
+            if number < self.schema.obs_fields:
+                later, parts = parts, []
+                for first, span in self._by_run():
+                    parts += [first[number], *later[span]]
+            columns.append(field.rows(parts, len(parts)))
+        return columns
+
+    def _by_run(self) -> Iterator[tuple[Copies, slice]]:
+        """The one more observation that each run starts with, and the places of its steps."""
+        done = 0
+        for first, (*_, length, _) in zip(self._first_obs, self._runs, strict=True):
+            yield first, slice(done, done := done + length)
+
+
+class _RecordBuilder(_SingleBuilder):
+    def _keep(self, rows: Iterable[Entry]) -> tuple[int, int, Copies]:
+        before = len(self._rows)
+        self._rows += map(operator.itemgetter(1), rows)
+        return len(self._rows) - before, *records.ending_and_obs(self.schema, self._rows[-1])
+
+    def _columns(self) -> list[Array]:
+        priorities, later, *rest = records.columns(self.schema, self._rows)
+        obs: list[Array] = []
+        for first, span in self._by_run():
+            obs += self.schema.fields[0].rows(first, 1), later[span]
+        return [priorities.copy().view(np.float64)[:, 0], np.concatenate(obs), *rest]

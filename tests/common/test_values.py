@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from replay_client import InvalidInputError
+from replay_client.writing import records
 from replay_common import chunks, unpacking
 from replay_common.arrays import cast
 from replay_common.fields import Field
 from replay_common.nests import flatten, infer
+from replay_common.schema import Schema
 from tests.support import SEED
 
 plain = settings(database=None, deadline=None)
@@ -119,6 +121,27 @@ def test_a_copier_takes_scalars_as_flatten_does(field):
     numpy_scalars = [value for dtype in REAL_DTYPES for value in edge_values(dtype)]
     for value in [True, False, None, "1", 1j, *WHOLE_EDGES, *REAL_EDGES, *numpy_scalars]:
         assert_copier_agrees(field, value)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int64", "float16", "float32"])
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_a_record_holds_what_flatten_gives(dtype, shape):
+    parts = {"obs": (dtype, shape), "action": (dtype, shape), "reward": ("float32", shape)}
+    schema = Schema({name: Field(name, *kind) for name, kind in parts.items()})
+    pack, usual = records.packer(schema), [np.ones(shape, dtype)] * 2 + [np.ones(shape).tolist()]
+    scalars = [value for each in REAL_DTYPES for value in edge_values(each)]
+    arrays = [np.ones(size, each) for size in (2, 3, (1, 2), ()) for each in (dtype, ">f4", "i4")]
+
+    def packed(values):
+        return [rows.tobytes() for rows in records.columns(schema, [pack(1, 0.5, *values)])[1:]]
+
+    def flattened(values):
+        return [f.conform(value).tobytes() for f, value in zip(schema.fields, values, strict=True)]
+
+    for value in [True, None, "1", *WHOLE_EDGES, *REAL_EDGES, *scalars, *arrays]:
+        for place in range(3):
+            values = [*usual[:place], value, *usual[place + 1 :]]
+            assert or_refused(packed, values) == or_refused(flattened, values), repr(values)
 
 
 arrays = hnp.arrays(st.sampled_from([">i4", "i4", "f4", "f8"]), st.sampled_from([(2,), (2, 2)]))
