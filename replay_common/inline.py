@@ -1,5 +1,7 @@
 """Where a client finds a shard that runs in its own process."""
 
+import re
+import secrets
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Protocol
@@ -7,7 +9,7 @@ from typing import Any, Protocol
 from replay_common.addresses import split_address
 from replay_common.arrays import Rows
 
-HOST = "in-process"  # of such a shard's address, whose port tells it from the process's others
+_HOST = re.compile(r"in-process-[0-9a-f]{16}")
 
 
 class InlineCall(Protocol):
@@ -27,5 +29,10 @@ class InlineShard(Protocol):
 shards: dict[str, InlineShard] = {}  # by address
 
 
+def new_address() -> str:
+    """Random, so that a client that is sent to another process finds none of its shards by it."""
+    return f"in-process-{secrets.token_hex(8)}:1"
+
+
 def is_inline(address: str) -> bool:
-    return split_address(address)[0] == HOST
+    return _HOST.fullmatch(split_address(address)[0]) is not None

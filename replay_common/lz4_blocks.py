@@ -19,6 +19,7 @@ _length = struct.Struct("<I").pack
 
 
 def suits(row_bytes: int) -> bool:
+    """Any chunk of such rows fits in a frame's block, and a match can reach back over a row."""
     return MIN_ROW_BYTES <= row_bytes <= _MOST_BLOCK_BYTES // MAX_CHUNK_ROWS
 
 

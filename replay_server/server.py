@@ -1,7 +1,6 @@
 """The server, as a Python object."""
 
 import hashlib
-import itertools
 import multiprocessing.util
 import os
 import secrets
@@ -25,7 +24,6 @@ _PORT_ATTEMPTS = 3  # a free port can be taken before its shard is up
 # In Actor(Server(...).address), nothing refers to the server until the actor has been made.
 _GRACE = 1.0  # seconds that an unused server keeps running
 _CHECKS_IN_GRACE = 4
-_inline_numbers = itertools.count()
 
 
 class Server:
@@ -147,7 +145,7 @@ class Server:
         self.addresses: list[str] = cluster
         """One for each shard of the cluster."""
         if in_process:
-            self.addresses = [join_address(inline.HOST, next(_inline_numbers) % 65535 + 1)]
+            self.addresses = [inline.new_address()]
             launch(secrets.token_hex(8), {0: 0}, 1)
         elif shard_index is not None:
             own_host, own_port = split_address(cluster[shard_index])

@@ -111,10 +111,10 @@ class Claims:
         now, is_quiet = time.monotonic(), self._notice is None or self._notice.is_answered
         if is_quiet:
             self._released = set()
+        # A Ctrl-C can cut a finalizer short.
+        self.release([name for name, claim in self._open.copy().items() if claim() is None])
         self._send_releases()
         if self._open and is_quiet and now >= self._renew_at:
-            # A Ctrl-C can cut a finalizer short.
-            self.release([name for name, claim in self._open.copy().items() if claim() is None])
             self._renew_at = now + self._calls.spec.lease / _RENEWALS_PER_LEASE
             self._notify(pb.QueueRequest(renew=self._open.copy()))
         is_due = bool(self._open) and self._renew_at < now + LONGEST_TICK

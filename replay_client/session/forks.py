@@ -6,7 +6,8 @@ from collections.abc import Callable
 from replay_client.session.interrupts import Task, start_thread
 from replay_client.session.session import open_sessions
 from replay_client.transport.connection import LONGEST_PAUSE
-from replay_client.transport.local_call import close_in_child, count_fork
+from replay_client.transport.local_call import close_in_child
+from replay_client.transport.mapping import make_all_private
 
 _resumers: list[Callable[[], None]] = []
 
@@ -17,15 +18,14 @@ def watch_forks() -> None:
 
 
 def _pause() -> None:
-    count_fork()
     if shards := [shard for s in open_sessions() if s.pid == os.getpid() for shard in s.shards]:
         task = Task(lambda: _resumers.extend(shard.connection.pause() for shard in shards))
         if start_thread(task.run):  # away from Ctrl-C
             task.wait(LONGEST_PAUSE)
+    make_all_private()
 
 
 def _resume() -> None:
-    count_fork()  # again, for a batch that arrived during the pause
     while _resumers:
         _resumers.pop()()
 

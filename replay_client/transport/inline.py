@@ -21,7 +21,8 @@ class InlineConnection:
         if (shard := inline.shards.get(address)) is None:
             raise InvalidInputError(
                 f"{address} is no server of this process: it has stopped, or another process made "
-                f"it. Other processes can reach only a server without in_process=True"
+                f"it. For a forked or spawned process, start a Server without in_process=True, "
+                f"and give its address to the clients or the drop-in buffer"
             )
         self._shard, self._address, self._token = shard, address, access.token
         self._calls: set[_Call] = set()

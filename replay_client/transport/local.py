@@ -1,7 +1,9 @@
 """The transport for a shard that may be on this host: streams take its Unix socket if they can."""
 
 import contextlib
+import os
 import socket
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -17,7 +19,7 @@ from replay_common.errors import ReplayError
 from replay_common.limits import MIB
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.framing import Frame
-from replay_common.wire.local import HELLO, METHODS, socket_address
+from replay_common.wire.local import HELLO, METHODS, peer_of, socket_address
 
 _SEND_BYTES = 2 * MIB  # Linux doubles it, within its limit. Then a usual request goes at once.
 _DESCRIBE_TIMEOUT = 5.0  # seconds
@@ -28,7 +30,7 @@ class LocalConnection(GrpcConnection):
 
     def __init__(self, address: str, access: Access) -> None:
         super().__init__(address, access)
-        self._directory = Path(access.socket_dir) if access.socket_dir else None
+        self._directory = Path(access.socket_dir).expanduser() if access.socket_dir else None
         self._door: pb.Door | None = None  # while it is known, and can be reached
         self._is_known = False
         self._watch: Future[Any] | None = None  # a call that ends only when the shard is lost
@@ -79,7 +81,12 @@ class LocalConnection(GrpcConnection):
             call.fail(error if isinstance(error, ReplayError) else NoAnswerError("it has stopped"))
 
     def _connect(self, door: pb.Door) -> socket.socket | None:
-        if not door.name or "/" in door.name or (door.in_directory and not self._directory):
+        if (
+            sys.platform != "linux"
+            or not door.name
+            or "/" in door.name
+            or (door.in_directory and not self._directory)
+        ):
             return None
         with contextlib.ExitStack() as on_failure, contextlib.suppress(OSError):
             opened = on_failure.enter_context(socket.socket(socket.AF_UNIX))
@@ -87,6 +94,9 @@ class LocalConnection(GrpcConnection):
             opened.setblocking(False)  # or a frozen shard's full backlog would hold the caller
             with socket_address(door.name, self._directory if door.in_directory else None) as path:
                 opened.connect(path)
+            # Any user can take a name that is in no directory, and pose as a shard of another host.
+            if not door.in_directory and peer_of(opened).user not in (0, os.geteuid()):
+                return None
             opened.setblocking(True)
             on_failure.pop_all()
             return opened

@@ -3,7 +3,6 @@
 import array
 import collections
 import contextlib
-import mmap
 import os
 import queue
 import socket
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from replay_client.transport.connection import NoAnswerError, error_for
+from replay_client.transport.mapping import Mapping
 from replay_common.arrays import Rows
 from replay_common.errors import ReplayError
 from replay_common.limits import MIB
@@ -24,12 +24,18 @@ from replay_common.wire.framing import Frame
 from replay_common.wire.local import HEADER, MOST_BUFFERS, Kind, unsent
 
 _READ_BYTES = 64 * 1024  # malloc is slow with more
-_AT_ONCE = int(socket.MSG_DONTWAIT | getattr(socket, "MSG_NOSIGNAL", 0))
 _MOST_DESCRIPTORS = 253  # that Linux passes at once
 _WORTH_A_NOTICE = 4 * MIB  # A smaller buffer goes back with the next request.
 
 _calls: set[weakref.ref["LocalCall"]] = set()
-_forks = 0
+
+
+class _Loan(weakref.ref[Rows]):
+    """It is over once the array is dropped. Its callback must be one of Python's built-in methods,
+    since a Ctrl-C that lands in any other is lost.
+    """
+
+    number: int
 
 
 class LocalCall:
@@ -45,11 +51,13 @@ class LocalCall:
         self._socket, self._kind, self._address, self._refused = opened, kind, address, refused
         self._unread = bytearray()
         self._descriptors: collections.deque[int] = collections.deque()
-        self._buffers: dict[int, mmap.mmap] = {}
+        self._buffers: dict[int, Mapping] = {}
+        self._loans: dict[int, _Loan] = {}  # by their buffers' numbers
+        self._over = collections.deque[_Loan]()
         self._notices = collections.deque([hello])  # to send before the next request
         self._backlog = collections.deque[Any]()  # what the socket had no room for
         self._sending = threading.Lock()
-        self._wake = queue.SimpleQueue[bool]()  # for the writer's thread. False ends it.
+        self._wake = queue.SimpleQueue[bool | _Loan]()  # for the writer's thread. False ends it.
         self._errors: list[ReplayError] = []
         self._is_cancelled = False
         _calls.add(weakref.ref(self, _calls.discard))
@@ -78,10 +86,11 @@ class LocalCall:
             self._backlog += parts
             return self._wake.put(True)
         try:
-            if self._notices:
+            if self._notices or self._over:
                 parts[0] = self._take_notices() + parts[0]
             try:
-                sent = self._socket.sendmsg(parts[:MOST_BUFFERS], (), _AT_ONCE)
+                at_once = int(socket.MSG_DONTWAIT) | int(socket.MSG_NOSIGNAL)
+                sent = self._socket.sendmsg(parts[:MOST_BUFFERS], (), at_once)
             except OSError:  # It is full; or it is broken, which the reader finds out too.
                 sent = 0
             if sent < len(parts[0]) + request.size:
@@ -91,16 +100,20 @@ class LocalCall:
             self._sending.release()
 
     def _take_notices(self) -> bytes:
+        while self._over:
+            self._give_back(self._loans.pop(self._over.popleft().number).number)
         return b"".join([self._notices.popleft() for _ in range(len(self._notices))])
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):
-            while self._wake.get():
+            while cause := self._wake.get():
+                if isinstance(cause, _Loan):
+                    self._over.append(cause)
                 with self._sending:
                     while self._backlog:
                         self._socket.sendall(self._backlog[0], socket.MSG_NOSIGNAL)
                         self._backlog.popleft()
-                    if self._notices:
+                    if self._notices or self._over:
                         self._socket.sendall(self._take_notices(), socket.MSG_NOSIGNAL)
 
     # Receiving.
@@ -168,11 +181,11 @@ class LocalCall:
             unfilled = unfilled[count:]
         return rows
 
-    def _map(self) -> mmap.mmap:
+    def _map(self) -> Mapping:
         try:
             descriptor = self._descriptors.popleft()
             try:
-                return mmap.mmap(descriptor, 0)
+                return Mapping.of(descriptor)
             finally:
                 os.close(descriptor)
         except (IndexError, OSError):
@@ -185,27 +198,23 @@ class LocalCall:
         if not number:
             return self._read(size)
         data = self._buffers[number][:size]
-        self._give_back(number, size, _forks)
+        self._give_back(number)
+        if size >= _WORTH_A_NOTICE:
+            self._wake.put(True)
         return data
 
     def _borrow(self, number: int, size: int) -> Rows:
         rows = np.frombuffer(self._buffers[number], np.uint8, size)
-        weakref.finalize(rows, self._give_back, number, size, _forks).atexit = False
+        loan = _Loan(rows, self._wake.put if size >= _WORTH_A_NOTICE else self._over.append)
+        loan.number, self._loans[number] = number, loan
         return rows
 
-    def _give_back(self, number: int, size: int, forks: int) -> None:
-        """It takes no lock, since a finalizer may run anywhere."""
-        is_shared = forks != _forks  # A child may still hold the batch.
-        if is_shared:
+    def _give_back(self, number: int) -> None:
+        kind = Kind.RETURN
+        if (mapping := self._buffers.get(number)) is None or not mapping.is_shared:
+            kind = Kind.FORGET  # A forked child may still hold the batch, too.
             self._buffers.pop(number, None)
-        self._notices.append(HEADER.pack(Kind.FORGET if is_shared else Kind.RETURN, number, 0))
-        if size >= _WORTH_A_NOTICE:
-            self._wake.put(True)
-
-
-def count_fork() -> None:
-    global _forks
-    _forks += 1
+        self._notices.append(HEADER.pack(kind, number, 0))
 
 
 def close_in_child() -> None:

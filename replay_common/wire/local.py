@@ -3,10 +3,11 @@
 import contextlib
 import enum
 import os
+import socket
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 METHODS = "Insert", "Sample", "Queue"
 TICKET_BYTES = 16
@@ -24,6 +25,18 @@ class Kind(enum.IntEnum):
     RETURN = 4  # from the client: the shard may write to it again
     FORGET = 5  # from either: it is never used again
     END = 6  # from the shard. Its number is a gRPC status, and the reason follows.
+
+
+class Peer(NamedTuple):
+    process: int
+    user: int
+    group: int
+
+
+def peer_of(connection: socket.socket) -> Peer:
+    return Peer(
+        *struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    )
 
 
 def unsent(parts: list[Any], sent: int) -> list[Any]:

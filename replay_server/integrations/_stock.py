@@ -4,6 +4,7 @@ A sample must see every earlier add. So the adds since the draw are kept here to
 the place that it has in the table: a new one, or that of the step which it evicted.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ class Stock:
         self._drawn: _Drawn | None = None
         self._used = self._added = 0  # rows
         self._batches = 1  # to draw next. It grows while all that are drawn get used.
-        self._row_bytes = _MOST_BYTES
+        self._row_bytes, self._pid = _MOST_BYTES, os.getpid()
 
     def add(self, columns: list[Array]) -> None:
         if (drawn := self._drawn) is None:
@@ -58,6 +59,8 @@ class Stock:
 
     def take(self, count: int, flushed: Callable[[], Learner]) -> list[Array]:
         """Uniformly, with replacement."""
+        if self._pid != os.getpid():  # so that the client refuses a forked child at once
+            self.discard()
         if self._drawn is None or self._used + count > len(self._drawn.ranks):
             most = max(min(_MOST_BYTES // (count * self._row_bytes), _MOST_BATCHES), 1)
             batches, self._batches = min(self._batches, most), min(2 * self._batches, _MOST_BATCHES)
@@ -71,11 +74,12 @@ class Stock:
         (columns, ranks, size), first = self._drawn, self._used
         self._used += count
         rows = np.arange(first, self._used)
+        # An add takes a new place while the table fills, and later that of the oldest step.
         new_places = min(self._added, self._capacity - size)
         if evicted := self._added - new_places:
-            chosen = ranks[first : self._used]
+            chosen = ranks[first : self._used]  # The step of rank n was evicted by the nth add.
             rows = np.where(chosen < evicted, chosen + (len(ranks) + new_places), rows)
-        if new_places:
+        if new_places:  # Each draw moves to a new place by the chance that those have.
             places = self._rng.integers(size + new_places, size=count)
             rows = np.where(places < new_places, places + len(ranks), rows)
         return [each.take(rows, axis=0) for each in columns]

@@ -18,6 +18,7 @@ from replay_server.rpc.serving import measure
 from replay_server.rpc.token import TokenCheck
 from replay_server.rpc.weights import Weights
 from replay_server.shard.tables import open_tables
+from replay_server.storage.threads import Threads
 from replay_server.storage.weights import weights_file
 
 os.register_at_fork(after_in_child=inline.shards.clear)  # A child has none of their threads.
@@ -56,6 +57,7 @@ class InlineLauncher:
             self.stopped.set()
 
     async def _serve(self, config: ShardConfig) -> None:
+        asyncio.get_running_loop().set_default_executor(Threads())
         async with contextlib.AsyncExitStack() as stack:
             tables = await stack.enter_async_context(open_tables(config))
             gossip, [address] = Gossip(tables), config.peers

@@ -15,7 +15,7 @@ from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.local import HELLO, METHODS, TICKET_BYTES, socket_address
 from replay_server.rpc.direct import Handler, cancel_all
 from replay_server.rpc.lending import Allowance
-from replay_server.rpc.local_call import LocalCall
+from replay_server.rpc.local_call import SocketCall
 from replay_server.storage.disk_log import BACKGROUND
 
 _HELLO_WAIT = 10.0  # seconds
@@ -108,7 +108,7 @@ class _Accepting:
     async def _serve(self, client: socket.socket) -> None:
         with client, contextlib.suppress(OSError):
             if (method := await self._hello(client)) is not None:
-                with contextlib.closing(LocalCall(client, self._allowance)) as call:
+                with contextlib.closing(SocketCall(client, self._allowance)) as call:
                     await call.answer(self._handlers[method])
 
     async def _hello(self, client: socket.socket) -> str | None:

@@ -7,7 +7,6 @@ import contextlib
 import math
 import select
 import socket
-import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from replay_common.errors import InvalidInputError
 from replay_common.wire.attachments import copy_into, parts_of
 from replay_common.wire.drawn import Attaching
 from replay_common.wire.framing import Frame
-from replay_common.wire.local import HEADER, MOST_BUFFERS, Kind, unsent
+from replay_common.wire.local import HEADER, MOST_BUFFERS, Kind, peer_of, unsent
 from replay_server.rpc.direct import DirectCall
 from replay_server.rpc.lending import Allowance, Buffer, Lender
 
@@ -26,15 +25,13 @@ _READ_BYTES = 64 * 1024  # malloc is slow with more
 _MOST_READ = 4 * limits.MIB
 _READ_AHEAD = limits.MIB  # of requests that wait their turn
 _TIDY_EVERY = 1.0  # seconds
-_CREDENTIALS = struct.Struct("3i")  # a process, a user and a group
 
 
-class LocalCall(DirectCall):
+class SocketCall(DirectCall):
     attaching = Attaching(least_bytes=_LEAST_LENT, most_growth=math.inf)
 
     def __init__(self, client: socket.socket, allowance: Allowance) -> None:
-        credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        super().__init__(f"local:{_CREDENTIALS.unpack(credentials)[0]}")
+        super().__init__(f"local:{peer_of(client).process}")
         self._socket, self._lender = client, Lender(allowance)
         self._loop, self._task = asyncio.get_running_loop(), asyncio.current_task()
         self._unread = bytearray()

@@ -22,7 +22,8 @@ class TokenCheck(grpc.aio.ServerInterceptor):
         self._token, self._admin_token = token, admin_token
 
     def fault(self, method: str, given: str) -> str | None:
-        if method.startswith(_OPEN_TO_ALL) or _shows(given, self._admin_token):
+        is_open = self._token is None and self._admin_token is None
+        if is_open or method.startswith(_OPEN_TO_ALL) or _shows(given, self._admin_token):
             return None
         if method not in _FOR_ADMINS:
             if self._token is None or _shows(given, self._token):

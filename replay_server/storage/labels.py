@@ -5,9 +5,11 @@ import fcntl
 import hashlib
 import json
 import logging
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 from replay_common.errors import InvalidInputError, ReplayError
 from replay_server.storage.files import FORMAT, LaterFormatError, sync_path
@@ -57,6 +59,18 @@ def missing(path: Path, salvage: bool) -> None:
     log.warning("%s is missing; going on without its steps", path)
 
 
+_locks: set[IO[str]] = set()
+
+
+def _close_locks() -> None:
+    """In a forked child, or it would keep them even if its parent is killed."""
+    for lock in _locks:
+        lock.close()
+
+
+os.register_at_fork(after_in_child=_close_locks)
+
+
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     with (folder / LOCK).open("a") as lock:
@@ -66,7 +80,12 @@ def locked(folder: Path) -> Iterator[None]:
             raise ReplayError(
                 f"{folder} is in use by another server, which holds its lock"
             ) from None
-        yield
+        _locks.add(lock)
+        try:
+            yield
+        finally:
+            _locks.remove(lock)
+            fcntl.flock(lock, fcntl.LOCK_UN)  # which a child that has just been forked shares
 
 
 @contextlib.contextmanager

@@ -104,7 +104,7 @@ def test_a_later_file_is_no_damage_and_is_not_salvaged(tmp_path, change):
 
 @pytest.mark.slow
 def test_a_client_knows_an_old_shard_and_works_with_it(server, learner, table, caplog):
-    assert learner.info(table).shards[0].protocol == 2
+    assert learner.info(table).shards[0].protocol == 3
     script = """
         from replay_server import Server, Table
         with Server([Table("t")]) as server:

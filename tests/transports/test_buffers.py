@@ -27,15 +27,21 @@ import os, sys
 from replay_client import Learner
 from tests.transports.rows import is_whole
 learner = Learner(sys.argv[1])
-batch, (done, finish) = learner.sample("t", 64), os.pipe()
+batch, kept, (done, finish) = learner.sample("t", 64), learner.sample("t", 64), os.pipe()
+learner.sample("t", 64)  # whose buffer is free at the fork
 if not (child := os.fork()):
     os.read(done, 1)
-    os._exit(0 if is_whole(batch) else 1)
+    was_whole = is_whole(batch) and is_whole(kept)
+    kept.data["row"][:] = 0
+    os._exit(0 if was_whole else 1)
+batch.data["row"][:] = 0
 del batch
 for _ in range(5):
-    assert is_whole(learner.sample("t", 64))
+    assert is_whole(batch := learner.sample("t", 64))
+    batch.data["row"][:] = 0
 os.write(finish, b"!")
 assert os.waitpid(child, 0)[1] == 0
+assert is_whole(kept)
 """
 
 
@@ -126,5 +132,14 @@ def test_a_learner_that_is_killed_in_a_draw_leaves_nothing(shards):
     eventually(lambda: not buffers_of(shard.pid) and shard.num_fds() <= before)
 
 
-def test_a_forked_child_keeps_the_batch_that_its_parent_lets_go(shards):
+def test_after_a_fork_each_process_has_its_batches_to_itself(shards):
     run_python(FORKING, shards.addresses[0])
+
+
+def test_a_batch_that_is_held_takes_no_descriptor(shards):
+    with Learner(shards.addresses) as learner:
+        learner.sample("t", 8)
+        before = psutil.Process().num_fds()
+        held = [learner.sample("t", 8) for _ in range(40)]
+        assert buffers_of() >= len(held)
+        assert psutil.Process().num_fds() < before + len(held) // 2

@@ -18,6 +18,8 @@ from replay_client import (
     UnauthorizedError,
     UnavailableError,
 )
+from replay_client.transport import local
+from replay_common.wire.local import Peer
 from replay_server import Server, Table
 from tests.support import assert_identical, children_of, raises_naming, run_python
 from tests.support.keys import TOKEN
@@ -115,3 +117,46 @@ def test_a_server_in_this_process_has_no_child_and_serves_no_other(tmp_path):
         assert is_whole(learner.sample("t", 32, replace=False))
     with raises_naming(InvalidInputError, "in_process", "shards"):
         Server([Table("t")], in_process=True, shards=2)
+
+
+def test_a_server_in_this_process_needs_no_token_and_has_an_address_of_its_own():
+    code = """
+        import sys
+        from replay_client import Actor
+        from replay_server import Server, Table
+        with Server([Table("t")], in_process=True):
+            Actor(sys.argv[1]).tables()
+    """
+    with Server([Table("t")], in_process=True) as server, Admin(server.address) as admin:
+        admin.clear("t")
+        with pytest.raises(AssertionError, match="no server of this process"):
+            run_python(code, server.address)
+
+
+@pytest.mark.fresh_interpreters
+def test_a_server_in_this_process_saves_its_tables_at_exit_and_no_child_keeps_them(tmp_path):
+    code = """
+        import multiprocessing, sys, time
+        from replay_client import Actor
+        from replay_server import Server, Table
+        def start():
+            return Server([Table("t")], in_process=True, data_dir=sys.argv[1], fsync="always")
+        with start():
+            forking = multiprocessing.get_context("fork")
+            forking.Process(target=time.sleep, args=[60], daemon=True).start()
+        server = start()
+        sys.stderr = sys.stdout
+        actor = Actor(server.address)
+        actor.insert("t", 7)
+    """
+    assert run_python(code, tmp_path) == ""
+    again = Server([Table("t")], in_process=True, data_dir=tmp_path)
+    with again, Learner(again.address) as learner:
+        assert learner.last("t", timeout=0) == 7
+
+
+def test_a_socket_of_another_user_is_not_trusted(monkeypatch):
+    with Server([Table("t")]) as server:
+        assert transport_of(server.address) == "local"
+        monkeypatch.setattr(local, "peer_of", lambda _: Peer(1, os.geteuid() + 1, 0))
+        assert transport_of(server.address) == "grpc"

@@ -39,7 +39,8 @@ class SumTree(Urn):
 
     def __init__(self, drawable: Array | None, masses: Array | None) -> None:
         self._masses, self._drawable = masses, drawable
-        self._heaviest = float(masses is None)  # no leaf has ever weighed more
+        self._heaviest = float(masses is None)  # no leaf weighs more
+        self._walked = 0  # draws, since that was last worked out anew
         self._factors = [
             each.reshape(-1, FAN_OUT) for each in (masses, drawable) if each is not None
         ]
@@ -75,6 +76,9 @@ class SumTree(Urn):
         reach = min(reach, self._factors[0].size)
         tries = reach * self._heaviest / total  # for each draw
         if count * tries > _WALK_TRIES + count * _WALK_TRIES_EACH:
+            self._walked += count
+            if self._masses is not None and self._walked > len(self._masses) // FAN_OUT:
+                self._heaviest, self._walked = float(self._masses.max()), 0  # It may have fallen.
             return super().draw(rng, count)
         kept, nearly_always_enough = [], int((count + 3 * count**0.5 + 3) * tries)
         for start in range(0, nearly_always_enough, _MOST_TRIES):

@@ -4,7 +4,6 @@ import asyncio
 import collections
 import itertools
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from replay_common.errors import ReplayError
 from replay_common.limits import MIB
 from replay_server.core.store.segments import segments_of
 from replay_server.storage.segments.files import Views
+from replay_server.storage.threads import Threads
 
 _THREADS = 8  # a disk is fastest when it has several reads to work on
 _LEAST_JOB_BYTES = MIB // 4  # for less, waking a thread takes longer than the read
@@ -21,7 +21,7 @@ _READ_COST = 4096  # a chunk counts as at least one page
 
 class Readers:
     def __init__(self, name: str) -> None:
-        self._name, self._threads = name, ThreadPoolExecutor(_THREADS, "segments")
+        self._name, self._threads = name, Threads(_THREADS, "segments")
         self._in_use: collections.Counter[int] = collections.Counter()  # reads of each segment
         self._finished = asyncio.Event()
         self._closed = False

@@ -8,9 +8,10 @@ import pytest
 from tests.support import PATIENCE
 
 SCRIPT = """
-import os, signal, sys
+import mmap, os, signal, socket, sys
 sys.modules.update(dict.fromkeys(["fcntl", "grp", "pwd", "resource", "termios"]))
 del signal.SIGHUP, signal.SIGKILL, signal.pthread_sigmask, os.sysconf
+del socket.AF_UNIX, socket.MSG_DONTWAIT, socket.MSG_NOSIGNAL, socket.SO_PEERCRED, mmap.MAP_PRIVATE
 
 from replay_server.cli import main
 

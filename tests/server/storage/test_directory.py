@@ -51,8 +51,7 @@ def test_changed_settings_are_refused_by_value_with_the_data_untouched(tmp_path)
             Server([Table("t", "prioritized")], shards=2, data_dir=tmp_path)
     stored = files(tmp_path)
     for table, shards, values in [
-        (Table("t", "uniform"), 2, ["prioritized", "uniform"]),
-        (Table("t", "prioritized", alpha=0.7), 2, ["alpha", 0.6, 0.7]),
+        (Table("t", "episodic"), 2, ["prioritized", "episodic"]),
         (Table("t", "prioritized"), 3, ["2 shards", "3 shards"]),
     ]:
         with raises_naming(InvalidInputError, *values):

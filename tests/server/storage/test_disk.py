@@ -43,7 +43,7 @@ VIEWS = [
     Transitions(n_step=3, frame_stack=2),
     Transitions(hindsight=Hindsight(lambda achieved, desired, extras: achieved[:, 0])),
     Sequences(4, pad=True),
-    Streams(9),
+    Streams(2),  # A longer one picks episodes by their numbers, which each restart gives anew.
     Offsets({"obs": [-1, 0, 2], "action": range(3)}),
 ]
 
@@ -104,7 +104,9 @@ def test_every_view_and_field_comes_back_as_from_memory(tmp_path):
             batches = [learner.sample(t.name, 16, view=view) for t in tables for view in VIEWS]
             batches.append(learner.sample("none", 4, view=Episodes()))
             batches.append(learner.sample("auto", 16, fields=["obs.noise", "obs.task"]))
-            return pickle.dumps([batch.data for batch in batches] + [learner.last("auto")])
+            return list(
+                map(pickle.dumps, [batch.data for batch in batches] + [learner.last("auto")])
+            )
 
     with Shards(on_disk(tables), 1, tmp_path) as shards:
         with Actor(shards.addresses) as actor:
@@ -113,7 +115,7 @@ def test_every_view_and_field_comes_back_as_from_memory(tmp_path):
                     writer.reset(observation(first))
                     for number in range(first + 1, first + 8):
                         writer.step(number, observation(number), 1.0, number % 100 == 7, False)
-        shards.restart(0)  # which numbers the episodes anew, and so changes what a seed draws
+        shards.restart(0)  # so that the shard's source of chance starts afresh both times
         from_disk = seen(shards)
         assert segments(tmp_path)
         shards.set_tables(tables)
