@@ -3,7 +3,6 @@
 import contextlib
 import os
 import socket
-import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -81,12 +80,9 @@ class LocalConnection(GrpcConnection):
             call.fail(error if isinstance(error, ReplayError) else NoAnswerError("it has stopped"))
 
     def _connect(self, door: pb.Door) -> socket.socket | None:
-        if (
-            sys.platform != "linux"
-            or not door.name
-            or "/" in door.name
-            or (door.in_directory and not self._directory)
-        ):
+        if not hasattr(socket, "SO_PEERCRED"):  # as on macOS and Windows
+            return None
+        if not door.name or "/" in door.name or (door.in_directory and not self._directory):
             return None
         with contextlib.ExitStack() as on_failure, contextlib.suppress(OSError):
             opened = on_failure.enter_context(socket.socket(socket.AF_UNIX))

@@ -12,6 +12,7 @@ import pytest
 from replay_client import Actor, Episodes, InvalidInputError, Learner, Sequences, Transitions
 from replay_common import limits
 from replay_common.connection import methods_of
+from replay_common.inline import is_inline
 from replay_common.nests import infer
 from replay_common.wire import replay_pb2 as pb
 from replay_common.wire.schemas import write_nest
@@ -30,6 +31,7 @@ pytestmark = pytest.mark.layouts(1)
 @contextlib.contextmanager
 def calls(address):
     options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+    assert not is_inline(address), "gRPC would look it up as a host: mark the test `sockets`"
     with grpc.insecure_channel(address, options) as channel:
         yield methods_of(channel)
 
@@ -94,6 +96,7 @@ def test_a_message_that_would_swell_is_refused_unparsed(server, table, learner, 
     assert learner.info(table).size == 0
 
 
+@pytest.mark.sockets
 def test_a_message_past_the_size_limit_is_refused(server, table, learner):
     with calls(server.address) as methods, pytest.raises(grpc.RpcError) as caught:
         methods["Declare"](bytes(limits.MAX_REQUEST_BYTES + 1))
@@ -163,6 +166,7 @@ def header(version, size):
     return piece.SerializeToString()
 
 
+@pytest.mark.sockets
 def test_no_version_ends_all_publishing(server, actor, learner):
     with calls(server.address) as methods, pytest.raises(grpc.RpcError, match="past the clock"):
         methods["Publish"](iter([header(2**62, 0)]))

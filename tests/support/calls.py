@@ -6,6 +6,7 @@ from google.protobuf import descriptor_pb2
 from replay_client import Actor, Learner
 from replay_client.transport.grpc import GrpcConnection
 from replay_common.connection import Access
+from replay_common.inline import is_inline
 from replay_common.wire import replay_pb2 as pb
 from replay_server.rpc.standard_pb2 import ReflectionRequest, ReflectionResponse
 from tests.support import PATIENCE
@@ -18,6 +19,7 @@ REFLECTION = [
 
 
 def dial(address):
+    assert not is_inline(address), "gRPC would look it up as a host: mark the test `sockets`"
     return grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
 
 
