@@ -74,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("the comparison").add_argument
     for flag, names, default in (
         ("workloads", list(WORKLOADS), list(WORKLOADS)),
-        ("contenders", list(LABELS), ["ours", "remote", "reverb", "cpprb"]),
+        ("contenders", list(LABELS), ["ours", "remote", "released", "reverb", "cpprb"]),
     ):
         add(
             f"-{flag[0]}",
@@ -85,8 +85,8 @@ def _parser() -> argparse.ArgumentParser:
             metavar="NAME",
             help="any of %(choices)s (default: %(default)s)",
         )
-    add("--rounds", type=_at_least(int, 1), default=5, help="default: %(default)s")
-    add("--seconds", type=_at_least(float, 0.01), default=2, help="of a timed span (default: 2)")
+    add("--rounds", type=_at_least(int, 1), default=7, help="default: %(default)s")
+    add("--seconds", type=_at_least(float, 0.01), default=1, help="of a timed span (default: 1)")
     add(
         "--steps",
         type=_at_least(int, 10_000),

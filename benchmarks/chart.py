@@ -9,13 +9,19 @@ from benchmarks.markdown import figure
 from benchmarks.report import LABELS, Report
 from benchmarks.workloads import WORKLOADS
 
-COLOURS = {"ours": "#0072b2", "reverb": "#e69f00", "cpprb": "#999999", "released": "#56b4e9"}
+COLOURS = {
+    "ours": "#0072b2",
+    "reverb": "#e69f00",
+    "cpprb": "#999999",
+    "remote": "#56b4e9",
+    "released": "#009e73",
+}
 
 
 def draw_chart(report: Report, path: Path) -> None:
     """One panel a workload, each on a linear scale of its own so that bars can be compared."""
     rows = (len(report.speeds) + 1) // 2
-    picture = Figure(figsize=(9, 0.8 + 1.1 * rows), layout="constrained")
+    picture = Figure(figsize=(9, 1 + (0.35 + 0.25 * len(report.contenders)) * rows), layout="constrained")
     for place, (name, row) in enumerate(report.speeds.items(), 1):
         axes = picture.add_subplot(rows, 2, place)
         axes.set_title(WORKLOADS[name].title, loc="left", fontsize=10)
@@ -31,7 +37,7 @@ def draw_chart(report: Report, path: Path) -> None:
         handles=[Patch(color=COLOURS[who], label=LABELS[who]) for who in report.contenders],
         title="Items a second: the median, with a line from the slowest round to the fastest",
         loc="outside upper center",
-        ncols=len(COLOURS),
+        ncols=3,
         frameon=False,
     )
     picture.savefig(path)

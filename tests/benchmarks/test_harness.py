@@ -147,7 +147,7 @@ def test_a_study_names_only_its_misses(monkeypatch, tmp_path):
 @pytest.mark.slow
 def test_a_tiny_race_with_the_released_commit_writes_its_figures_and_chart(tmp_path):
     workloads = ["vector-steps", "vector-prioritized"]
-    options = "--contenders ours released --rounds 2 --seconds 0.05 --steps 10000"
+    options = "--contenders ours remote released --rounds 2 --seconds 0.05 --steps 10000"
     line = [sys.executable, "-m", "benchmarks", *options.split(), "--out", tmp_path]
     done = subprocess.run([*line, "-w", *workloads], cwd=ROOT, capture_output=True, text=True)
     # Spans this short are noise, so the run may end either way, but must say which.
@@ -155,7 +155,7 @@ def test_a_tiny_race_with_the_released_commit_writes_its_figures_and_chart(tmp_p
 
     results = json.loads((tmp_path / "comparison.json").read_text())["results"]
     raced = [(result["workload"], result["entry"]["contender"]) for result in results]
-    assert raced == list(itertools.product(workloads, ["ours", "released"]))
+    assert raced == list(itertools.product(workloads, ["ours", "remote", "released"]))
     assert all(len(result["spans"]) == 2 and result["rate"] > 0 for result in results)
     assert "| Vector, written step by step |" in (tmp_path / "comparison.md").read_text("utf-8")
     assert "</svg>" in (tmp_path / "comparison.svg").read_text("utf-8")
