@@ -39,6 +39,8 @@ IMPORTS = [
 ]
 LIMITS = [resource.RLIMIT_AS, resource.RLIMIT_FSIZE, resource.RLIMIT_NOFILE]
 SIGNALS = [signal.SIGHUP, signal.SIGINT, signal.SIGTERM]
+# What the launcher gives a shard, and a template has from its start.
+SHARD_SETTINGS = {"GRPC_VERBOSITY": "ERROR", "MALLOC_ARENA_MAX": "1", "PYTHONUTF8": "1"}
 COMMAND_ROOM = 200  # bytes of a child's command line that `ps` can show
 PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 15, 36
 
@@ -53,7 +55,7 @@ def install():
         with theirs:
             Template(ours).process = subprocess.Popen(
                 [sys.executable, "-P", __file__, str(theirs.fileno()), " " * COMMAND_ROOM],
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONUTF8": "1"},
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"} | SHARD_SETTINGS,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -67,7 +69,7 @@ def startup_settings(variables):
     settings = {name: value for name, value in variables.items() if name.startswith(prefixes)}
     settings.pop("PYTHONIOENCODING", None)  # see `open_streams`
     paths = set(settings.pop("PYTHONPATH", "").split(os.pathsep)) - {"", str(ROOT)}
-    return set(settings.items()) - {("PYTHONUTF8", "1"), ("GRPC_VERBOSITY", "ERROR")}, paths
+    return set(settings.items()) - SHARD_SETTINGS.items(), paths
 
 
 class Template:
