@@ -21,7 +21,8 @@ COLOURS = {
 def draw_chart(report: Report, path: Path) -> None:
     """One panel a workload, each on a linear scale of its own so that bars can be compared."""
     rows = (len(report.speeds) + 1) // 2
-    picture = Figure(figsize=(9, 1 + (0.35 + 0.25 * len(report.contenders)) * rows), layout="constrained")
+    height = 1 + (0.35 + 0.25 * len(report.contenders)) * rows
+    picture = Figure(figsize=(9, height), layout="constrained")
     for place, (name, row) in enumerate(report.speeds.items(), 1):
         axes = picture.add_subplot(rows, 2, place)
         axes.set_title(WORKLOADS[name].title, loc="left", fontsize=10)
