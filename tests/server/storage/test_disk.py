@@ -219,6 +219,7 @@ def test_its_links_stay_within_the_shards_memory(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.fresh_interpreters
 def test_a_table_five_times_the_memory_moves_to_disk_and_turns_over(tmp_path):
     script = """
         import json, os, pathlib, sys
