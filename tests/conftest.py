@@ -29,6 +29,7 @@ DRAW_SEED = 7  # Fixed, since a test of frequencies fails by chance on a few see
 
 def pytest_addoption(parser):
     parser.addoption("--in-process", action="store_true", help="run layout 1 in this process")
+    parser.addoption("--one-layout", action="store_true", help="run a test's last quick layout")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -74,9 +75,12 @@ def pytest_generate_tests(metafunc):
         mark = metafunc.definition.get_closest_marker("layouts")
         # Peers repeat what 3 shards test, and take longer to start.
         slow = ["peers", *(mark.kwargs.get("slow", []) if mark else [])]
+        wanted = mark.args if mark else (1, 3)
+        if metafunc.config.option.one_layout:
+            wanted = [layout for layout in wanted if layout not in slow][-1:] or wanted[:1]
         layouts = [
             pytest.param(layout, marks=pytest.mark.slow if layout in slow else ())
-            for layout in (mark.args if mark else (1, 3))
+            for layout in wanted
         ]
         metafunc.parametrize("layout", layouts)
 
