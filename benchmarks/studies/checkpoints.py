@@ -12,7 +12,7 @@ from benchmarks.contenders.ours import TABLE, Ours
 from benchmarks.markdown import figure, table
 from benchmarks.studies import Part
 from benchmarks.studies.durability import LARGE_TABLE_STEPS, confirmed_episodes
-from benchmarks.studies.load import actors_writing, sample_waits
+from benchmarks.studies.load import actors_writing, after, sample_waits
 from benchmarks.tapes import Array, vector_tape
 from benchmarks.targets import Target
 from benchmarks.workloads import WORKLOADS
@@ -30,7 +30,7 @@ def run() -> Iterator[Part]:
             admin.checkpoint("idle")
             added = (_room(Path(data_dir)) - before) / size
             with actors_writing(ours, 1, confirmed_episodes):
-                time.sleep(5)  # so that there are new steps to save
+                sample_waits(ours, until=after(5))  # so that there are new steps to save
                 seconds, waits = _while_drawing(ours, lambda: admin.checkpoint("busy"))
             yield [
                 Target(

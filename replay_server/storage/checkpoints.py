@@ -4,12 +4,13 @@ A shard first saves its part under `checkpoints/.unfinished`. The parts are move
 once every shard has one.
 """
 
+import asyncio
 import contextlib
 import re
 import shutil
 import time
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -92,24 +93,27 @@ class Checkpoints:
                 f"there is a checkpoint {name!r} already: remove it, or choose another name"
             )
 
-    @contextlib.contextmanager
-    def saving(self, name: str, id: str) -> Iterator[Path]:
+    @contextlib.asynccontextmanager
+    async def saving(self, name: str, id: str) -> AsyncIterator[Path]:
         """An empty folder for the part, which is deleted if that fails."""
         self.check_free(name)
         folder = self.unfinished(id)
         try:
-            for other in folder.parent.glob(f"*-{self.shard_folder.name}"):
-                if other == folder or other.stat().st_mtime < time.time() - _ABANDONED_AFTER:
-                    shutil.rmtree(other)
-            folder.mkdir(parents=True)
+            await asyncio.to_thread(self._make_empty, folder)  # A busy disk would hold up draws.
             yield folder
         except BaseException as error:
-            shutil.rmtree(folder, ignore_errors=True)
+            await asyncio.to_thread(self.abandon, id)
             if isinstance(error, OSError):
                 raise ReplayError(
                     f"shard {self._index} can't save checkpoint {name!r}: {error}"
                 ) from None
             raise
+
+    def _make_empty(self, folder: Path) -> None:
+        for other in folder.parent.glob(f"*-{self.shard_folder.name}"):
+            if other == folder or other.stat().st_mtime < time.time() - _ABANDONED_AFTER:
+                shutil.rmtree(other)
+        folder.mkdir(parents=True)
 
     def seal(self, folder: Path, id: str) -> Part:
         """Lists the files of a shard's folder, which makes it a part."""

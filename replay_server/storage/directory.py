@@ -162,7 +162,7 @@ class Directory(NoDirectory):
         self, name: str, id: str, logs: Mapping[tuple[str, int], ChangeLog], saved: Saved
     ) -> Part:
         checkpoints, config = self.checkpoints, self._config
-        with checkpoints.saving(name, id) as folder:
+        async with checkpoints.saving(name, id) as folder:
             names = [labels.table_folder(*table) for table in logs]
             for table, changes in zip(names, logs.values(), strict=True):
                 assert isinstance(changes, DiskLog)
