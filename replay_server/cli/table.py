@@ -1,5 +1,6 @@
 """`replay-server table`. Each of a table's settings is a flag."""
 
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any
 
@@ -51,6 +52,11 @@ def create(
 ) -> None:
     """Add a table. The flags are the settings of a config file's tables."""
     settings = _settings(options)
+    if "kind" not in settings and re.fullmatch(r".+:[a-z]+:[\d_]+", table):
+        raise InvalidInputError(
+            f"{table!r} looks like serve's --table. Here, give NAME --kind KIND --capacity "
+            f"CAPACITY. If it is the name, add --kind"
+        )
     with connect(Admin, **options) as admin:
         admin.create(table, exist_ok=exist_ok, **settings)
     say(f"Serving {table!r}")

@@ -43,6 +43,14 @@ def test_every_setting_is_a_flag(admin, server):
     assert_names(refusal("table", "alter", "q", "--capacity", "lots", *at), "capacity", "lots")
 
 
+def test_a_table_typed_as_for_serve_is_not_taken_for_a_name(admin, server):
+    args = "table", "create", "extra:prioritized:100", "--address", server.address
+    assert_names(refusal(*args), "extra:prioritized:100", "--kind", "--capacity")
+    assert "extra:prioritized:100" not in admin.tables()
+    output(*args, "--kind", "uniform")
+    assert "extra:prioritized:100" in admin.tables()
+
+
 @pytest.mark.parametrize(
     ("command", "left"),
     [(["clear"], [0]), (["drop"], []), (["alter", "--capacity", "2"], [2])],
