@@ -52,8 +52,7 @@ def _turnovers(ours: Call, capacity: int) -> Iterator[Part]:
         _at_most(
             "Resident memory in the last lap, over the first", resident[-1] / resident[0], 1.2
         ),
-        # Inserts wait for deletions only once the files are about a third over.
-        _at_most("The files at their largest, over the items", max(files) / held, 1.35),
+        _at_most("The files at their largest, over the items", max(files) / held, 1.1),
         _at_most("Bytes written, over the items'", written[-1] / (held * len(laps)), 1.05),
         _at_most("Seconds to restart", ours("restart"), 5),
     ]
