@@ -74,9 +74,13 @@ class Bench(NamedTuple):
 
 
 @contextmanager
-def serving(tables: list[Table], scale: Scale) -> Iterator[Bench]:
-    with Server(tables) as server, Actor(server.address) as actor, Learner(server.address) as each:
-        yield Bench(actor, each, Meter(), scale)
+def serving(tables: list[Table], scale: Scale, transport: str | None = None) -> Iterator[Bench]:
+    with (
+        Server(tables) as server,
+        Actor(server.address, transport=transport) as actor,
+        Learner(server.address, transport=transport) as learner,
+    ):
+        yield Bench(actor, learner, Meter(), scale)
 
 
 def _median(spans: list[Span], of: str) -> float:

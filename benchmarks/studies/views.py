@@ -82,7 +82,7 @@ def _draws(work: Workload, scale: Scale) -> Iterator[Part]:
 
 def _bytes_moved(scale: Scale) -> Iterator[Part]:
     """All that crosses the loopback interface counts, so nothing else may be using it."""
-    with serving([Table("robot")], scale) as bench:
+    with serving([Table("robot")], scale, "grpc") as bench:  # Shared memory would go uncounted.
         _fill(bench, "robot", scale.batches // 4, (128, 128, 3), "uint8")
         before = psutil.net_io_counters(pernic=True)["lo"].bytes_recv
         data = bench.learner.sample("robot", BATCH, view=CHUNKS).data
